@@ -1,0 +1,156 @@
+"""The fold of a run's journal: what `status`, `ls` and the live view show."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+Event = dict[str, Any]
+
+ENDED = ("succeeded", "failed", "stopped")
+EXIT_CODES = {"succeeded": 0, "failed": 1, "stopped": 130}
+LOSS_POINTS = 120
+MAX_NOTICES = 50
+
+
+@dataclass
+class Worker:
+    rank: int
+    host: str
+    pid: int | None = None
+    state: str = "starting"  # starting, running, finished, failed or stopped
+    step: int = 0
+    step_time: float | None = None  # seconds
+    cpu: float | None = None  # percent of one core
+    memory: int | None = None  # resident bytes
+
+
+@dataclass
+class Failure:
+    attempt: int
+    rank: int | None  # None where no worker is to blame, as when the supervisor is killed
+    host: str | None
+    kind: str
+    message: str
+    detail: str = ""  # the culprit's traceback or stack
+    time: float = 0.0
+
+
+@dataclass
+class Summary:
+    name: str = ""
+    dir: str = ""
+    script: str = ""
+    seed: int | None = None
+    raw: bool = False
+    state: str = "starting"
+    message: str = ""  # why the run ended, where it did not succeed
+    attempt: int = 0
+    restarts: int = 0
+    step: int = 0
+    total_steps: int | None = None  # the step at which the current `fit` will end, where known
+    epoch: int | None = None  # counted from 1
+    epochs: int | None = None
+    supervisor_pid: int | None = None
+    created: float = 0.0
+    updated: float = 0.0
+    elapsed: float = 0.0  # seconds under a supervisor, up to `updated`
+    metrics: dict[str, float | None] = field(default_factory=dict)  # None stands for NaN or infinity
+    losses: list[float] = field(default_factory=list)  # thinned, from the first step to the latest
+    loss_stride: int = 1
+    loss_count: int = 0
+    checkpoint_step: int | None = None
+    checkpoint_time: float | None = None
+    resumed_from: int | None = None
+    notices: list[str] = field(default_factory=list)
+    files: list[str] = field(default_factory=list)  # what Keras wrote for the script
+    workers: list[Worker] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+
+    @property
+    def ended(self) -> bool:
+        return self.state in ENDED
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Summary:
+        summary = cls(**data)
+        summary.workers = [Worker(**worker) for worker in data["workers"]]
+        summary.failures = [Failure(**failure) for failure in data["failures"]]
+        return summary
+
+    def apply(self, event: Event) -> None:
+        """Fold one event in. Unknown types are passed over, so that a format can grow without a new version."""
+        if self.updated and event["type"] != "supervisor":
+            self.elapsed += max(0.0, event["time"] - self.updated)
+        self.updated = event["time"]
+        handler = getattr(self, "_on_" + event["type"], None)
+        if handler:
+            handler(event)
+
+    def _on_run(self, event: Event) -> None:
+        self.name, self.script, self.created = event["name"], event["script"], event["time"]
+        self.seed, self.raw = event["seed"], event["raw"]
+
+    def _on_supervisor(self, event: Event) -> None:
+        self.supervisor_pid, self.state, self.message = event["pid"], "starting", ""
+        self.notices, self.workers = [], []
+        if event.get("fresh"):
+            self.step, self.losses, self.loss_stride, self.loss_count = 0, [], 1, 0
+            self.metrics, self.checkpoint_step, self.checkpoint_time = {}, None, None
+
+    def _on_attempt(self, event: Event) -> None:
+        self.attempt, self.resumed_from = event["attempt"], None
+        self.restarts += bool(event["restart"])
+        self.workers = [Worker(rank, host) for rank, host in enumerate(event["hosts"])]
+
+    def _on_state(self, event: Event) -> None:
+        self.state, self.message = event["state"], event.get("message", "")
+        if self.ended:
+            for worker in self.workers:
+                if worker.state in ("starting", "running"):
+                    worker.state = "finished" if self.state == "succeeded" else "stopped"
+
+    def _on_worker(self, event: Event) -> None:
+        worker = self.workers[event["rank"]]
+        worker.state, worker.pid = event["state"], event.get("pid", worker.pid)
+
+    def _on_progress(self, event: Event) -> None:
+        for row in event["workers"]:
+            worker = self.workers[row["rank"]]
+            for key in ("step", "step_time", "cpu", "memory"):
+                setattr(worker, key, row.get(key, getattr(worker, key)))
+        moved = event.get("step", self.step) != self.step
+        for key in ("step", "total_steps", "epoch", "epochs"):
+            setattr(self, key, event.get(key, getattr(self, key)))
+        self.metrics.update(event.get("metrics", {}))
+        loss = self.metrics.get("loss")
+        if moved and loss is not None:
+            self._add_loss(loss)
+
+    def _add_loss(self, loss: float) -> None:
+        if self.loss_count % self.loss_stride == 0:
+            self.losses.append(loss)
+        self.loss_count += 1
+        if len(self.losses) > LOSS_POINTS:
+            self.losses, self.loss_stride = self.losses[::2], self.loss_stride * 2
+
+    def _on_epoch(self, event: Event) -> None:
+        self.metrics = dict(event["metrics"])
+
+    def _on_checkpoint(self, event: Event) -> None:
+        self.checkpoint_step, self.checkpoint_time = event["step"], event["time"]
+
+    def _on_resumed(self, event: Event) -> None:
+        self.resumed_from = self.step = event["step"]
+
+    def _on_notice(self, event: Event) -> None:
+        self.notices = [*self.notices, event["message"]][-MAX_NOTICES:]
+
+    def _on_file(self, event: Event) -> None:
+        self.files = [*(path for path in self.files if path != event["path"]), event["path"]][-MAX_NOTICES:]
+
+    def _on_failure(self, event: Event) -> None:
+        keys = ("attempt", "rank", "host", "kind", "message", "detail", "time")
+        self.failures.append(Failure(**{key: event[key] for key in keys}))
+        if event["rank"] is not None and event["rank"] < len(self.workers):
+            self.workers[event["rank"]].state = "failed"
