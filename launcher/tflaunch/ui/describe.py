@@ -1,0 +1,80 @@
+"""A run's facts in words, the same in every view."""
+
+import math
+import shlex
+
+from rich.text import Text
+
+from tflaunch.store.summary import Summary
+from tflaunch.text import duration, plural, printable
+
+STYLES = {
+    "starting": "yellow",
+    "recovering": "yellow",
+    "stopped": "yellow",
+    "running": "cyan",
+    "finished": "green",
+    "succeeded": "green",
+    "failed": "red",
+}
+
+
+def one_line(text: str) -> str:
+    return printable(text).replace("\n", " ").replace("\t", " ")
+
+
+def state(name: str) -> Text:
+    return Text.assemble((one_line(name), STYLES.get(name, "")))
+
+
+def number(value: float | None) -> str:
+    if value is None or not math.isfinite(value):
+        return "not finite"
+    return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e5 else f"{value:.3e}"
+
+
+def metrics(summary: Summary) -> list[str]:
+    return [f"{one_line(key)}={number(value)}" for key, value in summary.metrics.items()]
+
+
+def steps(summary: Summary) -> str:
+    return f"{summary.step:,}/{summary.total_steps:,}" if summary.total_steps else f"{summary.step:,}"
+
+
+def progress(summary: Summary) -> list[str]:
+    parts = [f"step {steps(summary)}"]
+    if summary.epoch:
+        parts.append(f"epoch {summary.epoch}/{summary.epochs}" if summary.epochs else f"epoch {summary.epoch}")
+    remaining = (summary.total_steps or 0) - summary.step
+    if summary.state == "running" and remaining > 0 and summary.workers and summary.workers[0].step_time:
+        parts.append(f"{duration(remaining * summary.workers[0].step_time)} left")
+    return parts
+
+
+def elapsed(summary: Summary, now: float) -> str:
+    since = max(0.0, now - summary.updated) if summary.updated and not summary.ended else 0.0
+    return duration(summary.elapsed + since)
+
+
+def checkpoint(summary: Summary, now: float) -> str:
+    if summary.checkpoint_step is None or summary.checkpoint_time is None:
+        return "none"
+    return f"step {summary.checkpoint_step:,}, {ago(summary.checkpoint_time, now)}"
+
+
+def ago(then: float, now: float) -> str:
+    seconds = max(0, int(now - then))
+    for unit, length in (("day", 86400), ("hour", 3600), ("minute", 60)):
+        if seconds >= length:
+            return f"{plural(seconds // length, unit)} ago"
+    return f"{seconds} s ago"
+
+
+def outcome(summary: Summary) -> Text:
+    message = f": {printable(summary.message)}" if summary.message else ""
+    return Text.assemble((one_line(summary.name), "bold"), " ", state(summary.state), message)
+
+
+def restart_command(summary: Summary) -> list[str]:
+    resumable = summary.state in ("failed", "stopped")
+    return [f"tflaunch restart {shlex.quote(summary.name)}"] if resumable else []
