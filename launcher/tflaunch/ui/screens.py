@@ -1,0 +1,75 @@
+"""The two ways to show a run as it goes: plain lines, or a display below scrolling lines."""
+
+import math
+import time
+
+from rich.text import Text
+
+from tflaunch.store.summary import Summary
+from tflaunch.text import printable
+from tflaunch.ui import describe
+from tflaunch.ui.live import display_lines
+from tflaunch.ui.printer import Printer
+
+PREFIX = "tflaunch: "
+PROGRESS_INTERVAL = 10.0
+FRAME_INTERVAL = 0.25
+
+
+class Screen:
+    """Plain lines."""
+
+    def __init__(self, printer: Printer) -> None:
+        self._printer = printer
+        self._drawn_at, self._step = -math.inf, 0
+
+    def say(self, message: str, style: str = "") -> None:
+        lines = printable(message).rstrip("\n").split("\n")
+        self._write(self._printer.styled(Text.assemble((PREFIX, "dim"), (line, style)) for line in lines))
+
+    def output(self, lines: list[str]) -> None:
+        if lines:
+            self._write("\n".join(lines) + "\n")
+
+    def update(self, summary: Summary, latest_output: str) -> None:
+        if summary.state == "running" and summary.step != self._step and self._due(PROGRESS_INTERVAL):
+            self._step = summary.step
+            self.say(", ".join([*describe.progress(summary), *describe.metrics(summary)]))
+
+    def close(self, lines: list[Text]) -> None:
+        self.say("\n".join(line.plain for line in lines))
+
+    def _write(self, text: str) -> None:
+        self._printer.write(text)
+
+    def _due(self, interval: float) -> bool:
+        now = time.monotonic()
+        due = now - self._drawn_at >= interval
+        if due:
+            self._drawn_at = now
+        return due
+
+
+class LiveScreen(Screen):
+    """In place of `rich.live`, which redraws for every line and must write again to give the cursor back."""
+
+    def __init__(self, printer: Printer) -> None:
+        super().__init__(printer)
+        self._waiting: list[str] = []
+        self._height = 0
+
+    def update(self, summary: Summary, latest_output: str) -> None:
+        if self._due(FRAME_INTERVAL):
+            self._draw(display_lines(summary, latest_output, *self._printer.size(), time.time()))
+
+    def close(self, lines: list[Text]) -> None:
+        self._draw([Text(), *lines] if self._height or self._waiting else lines)
+
+    def _write(self, text: str) -> None:
+        self._waiting.append(text)
+
+    def _draw(self, lines: list[Text]) -> None:
+        # The cursor's own line is cleared too: the terminal echoes ^C there.
+        erase = "\r\x1b[2K" + "\x1b[A\x1b[2K" * self._height
+        self._printer.write(erase + "".join(self._waiting) + self._printer.styled(lines))
+        self._waiting, self._height = [], len(lines)
