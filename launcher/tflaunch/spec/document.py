@@ -19,6 +19,7 @@ MAX_CHARACTERS = 4_000_000
 Location = tuple[str | int, ...]
 
 _STANDARD_TAGS = {f"tag:yaml.org,2002:{kind}" for kind in ("str", "int", "float", "bool", "null", "map", "seq")}
+_SPECIAL_SPACE = re.compile(r"^[ -]*(?:\w+: *)?([\xa0\u2000-\u200b\u202f\u3000])", re.MULTILINE)
 _QUOTE_IT = "If a value starts with a symbol, put it in single quotes."
 
 
@@ -64,6 +65,12 @@ def quoted_key(key: str) -> str:
 
 
 def parse(text: str) -> Node:
+    # YAML takes such a space for a letter, which would silently become part of a key or a value.
+    if pasted := _SPECIAL_SPACE.search(text):
+        raise DocumentError(
+            text.count("\n", 0, pasted.end()) + 1,
+            f"this line has a non-breaking or other special space (U+{ord(pasted[1]):04X}). Retype it as a plain one.",
+        )
     try:
         return _Builder(text).document()
     except yaml.reader.ReaderError as error:
@@ -208,6 +215,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> DocumentError:
         advice = f"Check the indent against the lines above. {_QUOTE_IT}"
     lines = text.split("\n")
     number = min(mark.line + 1 if mark else 1, len(lines))
-    if "\t" in lines[number - 1]:
+    if lines[number - 1].startswith("```"):
+        advice = "Remove the ``` lines of the Markdown code fence."
+    elif "\t" in lines[number - 1]:
         advice += " Replace the tab on this line with spaces."
     return DocumentError(number, f"this is not valid YAML. {advice}")

@@ -54,8 +54,8 @@ def split_target(text: str) -> tuple[str | None, str, int | None]:
     bracketed = re.fullmatch(r"\[(.*)\](?::(.*))?", place)
     if bracketed and _is_ipv6(bracketed[1]):
         hostname, port = bracketed[1], bracketed[2]
-    elif ":" in place and not _is_ipv6(place):
-        hostname, port = place.split(":", 1)
+    elif place.count(":") == 1:
+        hostname, port = place.split(":")
     else:
         hostname, port = place, None
     if (at and not _USER.fullmatch(user)) or not _is_host(hostname):

@@ -54,8 +54,6 @@ def _unknown_key(parent: Location, key: str) -> str:
 
 
 def _suggestion(section: type[Section], key: str) -> str:
-    if any(character.isspace() and character != " " for character in key):
-        return "It holds a special space, as text pasted from a web page does. Retype it with plain spaces."
     if ":" in key:
         return "Put a space after the colon."
     known = list(section.model_fields)

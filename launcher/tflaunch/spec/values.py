@@ -96,7 +96,7 @@ def parse_gpus(text: str) -> list[int]:
     """GPU indexes in the order given, from forms such as 0,1 and 0-3. "none" gives no GPU."""
     if text.strip().lower() == "none":
         return []
-    gpus: list[int] = []
+    gpus: dict[int, None] = {}
     for part in text.split(","):
         span = _span(part)
         if span is None or span[1] > MAX_GPU_INDEX:
@@ -104,8 +104,8 @@ def parse_gpus(text: str) -> list[int]:
         for gpu in range(span[0], span[1] + 1):
             if gpu in gpus:
                 raise ValueError(f"GPU {gpu} is listed twice. List each GPU once.")
-            gpus.append(gpu)
-    return gpus
+            gpus[gpu] = None
+    return list(gpus)
 
 
 def parse_port_range(text: str) -> tuple[int, int]:
