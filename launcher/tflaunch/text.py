@@ -1,6 +1,9 @@
 """Wording shared by messages and views."""
 
 import re
+from collections.abc import Iterable
+
+MIN_SECRET_LENGTH = 8  # shorter values, such as "1" or "true", would mask half of every message
 
 _ESCAPES = re.compile(r"\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)?|\x1b\[[0-?]*[ -/]*[@-~]|\x1b[@-_]?")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -9,6 +12,14 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 def printable(text: str) -> str:
     """Drop terminal escapes and control characters, so that text from a script cannot drive the terminal."""
     return _CONTROLS.sub("", _ESCAPES.sub("", text))
+
+
+def mask(text: str, secrets: Iterable[str]) -> str:
+    """An exception can quote a value of --env."""
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= MIN_SECRET_LENGTH:
+            text = text.replace(secret, "***")
+    return text
 
 
 def plural(count: int, noun: str) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 Event = dict[str, Any]
@@ -11,6 +11,7 @@ ENDED = ("succeeded", "failed", "stopped")
 EXIT_CODES = {"succeeded": 0, "failed": 1, "stopped": 130}
 LOSS_POINTS = 120
 MAX_NOTICES = 50
+_PRIVATE = ("launched", "losses", "loss_stride", "loss_count")
 
 
 @dataclass
@@ -45,6 +46,7 @@ class Summary:
     raw: bool = False
     state: str = "starting"
     message: str = ""  # why the run ended, where it did not succeed
+    launched: bool = False  # whether any attempt has begun
     attempt: int = 0
     restarts: int = 0
     step: int = 0
@@ -78,6 +80,10 @@ class Summary:
         summary.failures = [Failure(**failure) for failure in data["failures"]]
         return summary
 
+    def public(self) -> dict[str, Any]:
+        """What `status --json` prints."""
+        return {key: value for key, value in asdict(self).items() if key not in _PRIVATE}
+
     def apply(self, event: Event) -> None:
         """Fold one event in. Unknown types are passed over, so that a format can grow without a new version."""
         if self.updated and event["type"] != "supervisor":
@@ -99,7 +105,7 @@ class Summary:
             self.metrics, self.checkpoint_step, self.checkpoint_time = {}, None, None
 
     def _on_attempt(self, event: Event) -> None:
-        self.attempt, self.resumed_from = event["attempt"], None
+        self.launched, self.attempt, self.resumed_from = True, event["attempt"], None
         self.restarts += bool(event["restart"])
         self.workers = [Worker(rank, host) for rank, host in enumerate(event["hosts"])]
 

@@ -1,0 +1,3 @@
+from tflaunch.agent.loop import main
+
+main()

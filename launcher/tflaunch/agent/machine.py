@@ -1,0 +1,62 @@
+"""Finding this host's cores and GPUs, without TensorFlow."""
+
+from __future__ import annotations
+
+import math
+import os
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+from tflaunch.spec.placement import Machine
+
+CGROUPS = Path("/sys/fs/cgroup")
+
+
+def inspect(env: dict[str, str]) -> Machine:
+    return Machine(cpus(), min([len(cpus()), *quotas()]), _gpus(env))
+
+
+def cpus() -> list[int]:
+    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
+
+
+def own_cgroups() -> list[Path]:
+    """This process's cgroup and those above it: a limit on any of them applies."""
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            if line.startswith("0::"):
+                own = Path(line[3:].lstrip("/"))
+                return [CGROUPS / folder for folder in (own, *own.parents)]
+    return []
+
+
+def quotas() -> list[int]:
+    pairs = []
+    for folder in own_cgroups():
+        with suppress(OSError):
+            pairs.append((folder / "cpu.max").read_text().split())
+    with suppress(OSError):
+        pairs.append([(CGROUPS / f"cpu/cpu.cfs_{name}_us").read_text().strip() for name in ("quota", "period")])
+    return [math.ceil(int(quota) / int(period)) for quota, period in pairs if quota.isdigit()]
+
+
+def _gpus(env: dict[str, str]) -> list[str]:
+    try:
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=20, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return []
+    visible = env.get("CUDA_VISIBLE_DEVICES")
+    if visible is None:
+        return [str(index) for index in range(sum(line.startswith("GPU ") for line in listing.splitlines()))]
+    return [name.strip() for name in visible.split(",") if name.strip() and not name.strip().startswith("-")]
+
+
+def oom_kills() -> int:
+    """How many processes the kernel has killed for memory: in our cgroup if that is known, else on the host."""
+    for path in (*(folder / "memory.events" for folder in own_cgroups()), Path("/proc/vmstat")):
+        with suppress(OSError):
+            for line in path.read_text().splitlines():
+                if line.startswith("oom_kill "):
+                    return int(line.split()[1])
+    return 0

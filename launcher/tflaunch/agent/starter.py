@@ -1,0 +1,92 @@
+"""The agent's end of the fork server, which is the parent of this host's workers."""
+
+from __future__ import annotations
+
+import os
+import socket
+import struct
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+
+import tflaunch
+from tflaunch.channel import Channel, Poller
+from tflaunch.protocol import Message, encode
+
+BOOT = Path(tflaunch.__file__).with_name("boot.py")
+
+
+def worker_environment(base: dict[str, str], seed: int, raw: bool) -> dict[str, str]:
+    """What must be set before the interpreter starts."""
+    env = {"MPLBACKEND": "Agg", "PYTHONUNBUFFERED": "1", **base}
+    if not raw and not env.get("PYTHONHASHSEED", "").isdigit():
+        env["PYTHONHASHSEED"] = str(seed)  # the order of a set of strings
+    # A proxy variable stalls gRPC, even on localhost. The default of a second between connection tries slows a start.
+    options = ["grpc.enable_http_proxy=0", "grpc.initial_reconnect_backoff_ms=100", env.get("TF_GRPC_DEFAULT_OPTIONS")]
+    env["TF_GRPC_DEFAULT_OPTIONS"] = ",".join(filter(None, options))
+    env.pop("TF_GRPC_REUSE_PORT", None)  # with it, a second job could take this one's traffic
+    return env
+
+
+class Starter:
+    def __init__(
+        self,
+        poller: Poller,
+        config: Message,
+        import_env: dict[str, str] | None,
+        lock: int,
+        on_message: Callable[[Message], None],
+        on_close: Callable[[], None],
+    ) -> None:
+        self._socket, theirs = socket.socketpair()
+        read_fd, their_fd = os.pipe()
+        with theirs:
+            try:
+                self.process = subprocess.Popen(
+                    [config["python"], str(BOOT), "tflaunch.worker.forkserver", str(theirs.fileno()), str(their_fd), str(lock)],
+                    stdin=subprocess.DEVNULL,
+                    stdout=2,
+                    cwd=config["project"],
+                    env=worker_environment({**os.environ, **config["env"]}, config["seed"], config["raw"]),
+                    pass_fds=[theirs.fileno(), their_fd, lock],
+                    start_new_session=True,
+                )
+            finally:
+                os.close(their_fd)
+        self._replies = Channel(poller, read_fd, os.dup(read_fd), on_message, on_close)
+        self._backlog: list[tuple[bytes, list[int]]] = []
+        self.ready = False
+        self._send(encode({"type": "prepare", "argv": config["argv"], "raw": config["raw"], "import_env": import_env}), [])
+
+    def start(self, request: Message, fds: list[int]) -> None:
+        """Takes over `fds`. Requests wait here while the server imports, as they could fill the socket."""
+        self._backlog.append((encode(request), fds))
+        if self.ready:
+            self.mark_ready()
+
+    def mark_ready(self) -> None:
+        self.ready = True
+        while self._backlog:
+            self._send(*self._backlog.pop(0))
+
+    def cancel(self) -> None:
+        while self._backlog:
+            for fd in self._backlog.pop()[1]:
+                os.close(fd)
+
+    def close(self) -> None:
+        self.cancel()
+        self._replies.close()
+        self._socket.close()
+        self.process.kill()
+        self.process.wait()
+
+    def _send(self, data: bytes, fds: list[int]) -> None:
+        try:
+            socket.send_fds(self._socket, [struct.pack("!I", len(data))], fds)
+            self._socket.sendall(data)
+        except OSError:
+            pass  # the server has died, which its reply pipe reports
+        finally:
+            for fd in fds:
+                os.close(fd)

@@ -1,0 +1,94 @@
+"""The agent's record of one worker process."""
+
+from __future__ import annotations
+
+import os
+import signal
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tflaunch.agent import usage
+from tflaunch.channel import Channel
+from tflaunch.protocol import Message
+
+SAMPLE_INTERVAL = 0.5
+FROZEN_TIME = 2.0
+BUSY_CPU = 8.0  # percent. Reporting progress and idle thread pools stay below it.
+BUSY_IO = 4096  # bytes a sample
+TAIL_BYTES = 6000
+
+
+@dataclass
+class Worker:
+    attempt: int
+    rank: int
+    port: int
+    log: Path
+    stack: Path
+    channel: Channel | None = None
+    pid: int | None = None
+    exited: bool = False
+    progress: Message = field(default_factory=dict)
+    peak: int = 0
+    frozen_reported: bool = False
+    stack_deadline: float | None = None
+    stack_size: int = 0
+    _last: usage.Sample | None = None
+    _sampled_at: float = 0.0
+    _stopped_since: float | None = None
+    _figures: Message = field(default_factory=dict)
+    _active: bool = True
+
+    def signal(self, number: int) -> None:
+        if self.pid and not self.exited:
+            with suppress(OSError):
+                os.kill(self.pid, number)
+
+    def kill(self) -> None:
+        """A worker leads its own process group. Children that left the group are found through their parent."""
+        if self.pid and not self.exited:
+            strays = usage.descendants(self.pid)
+            for target in (-self.pid, self.pid, *strays):
+                with suppress(OSError):
+                    os.kill(target, signal.SIGKILL)
+
+    def sample(self, now: float) -> None:
+        if not self.pid or now - self._sampled_at < SAMPLE_INTERVAL or not (new := usage.sample(self.pid)):
+            return
+        self.peak = max(self.peak, new.memory)
+        self._figures["memory"] = new.memory
+        self._stopped_since = (self._stopped_since or now) if new.stopped else None
+        # Outside training a script may wait for a child of its own, such as wget.
+        if self.progress.get("phase", "script") == "script":
+            helpers = [found for pid in usage.descendants(self.pid) if (found := usage.sample(pid))]
+            cpu, io = (sum(getattr(one, key) for one in (new, *helpers)) for key in ("cpu_seconds", "io_bytes"))
+            new = usage.Sample(cpu, new.memory, io, new.stopped)
+        if self._last:
+            cpu = max(0.0, 100 * (new.cpu_seconds - self._last.cpu_seconds) / (now - self._sampled_at))
+            self._figures["cpu"] = round(cpu, 1)
+            self._active = cpu > BUSY_CPU or new.io_bytes - self._last.io_bytes > BUSY_IO
+        self._last, self._sampled_at = new, now
+
+    def is_frozen(self, now: float) -> bool:
+        return self._stopped_since is not None and now - self._stopped_since >= FROZEN_TIME
+
+    def row(self) -> Message:
+        identity = {"attempt": self.attempt, "rank": self.rank}
+        return {"begun": False, **self.progress, **self._figures, **identity, "active": self._active}
+
+    def tail(self) -> str:
+        with suppress(OSError), open(self.log, "rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - TAIL_BYTES))
+            return file.read(TAIL_BYTES).decode(errors="replace").strip()
+        return ""
+
+    def read_stack(self) -> str:
+        """The main thread's frames, from faulthandler's dump, and those of any thread that runs the user's code."""
+        try:
+            threads = self.stack.read_text(errors="replace").strip().split("\n\n")
+        except OSError:
+            return ""
+        shown = [threads[-1], *(thread for thread in threads[:-1] if "script_ops.py" in thread)]
+        stacks = ("\n".join(reversed(thread.splitlines()[1:])) for thread in shown if thread)
+        return "\n".join(f"Stack (most recent call last):\n{stack}" for stack in stacks)

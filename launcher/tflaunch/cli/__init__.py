@@ -1,0 +1,56 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` and `status` start fast."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from tflaunch import __version__, text
+from tflaunch.cli import checks, control, inspect, project, start
+from tflaunch.errors import UsageError
+
+app = typer.Typer(
+    name="tflaunch",
+    help="Run an unchanged Keras script on many workers, with the single-process answer and fast recovery.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+# Options end at the script's name, so that all after it reaches the script untouched.
+_SCRIPT_LAST = {"allow_interspersed_args": False}
+
+for _launcher in (start.up, checks.verify):
+    app.command(context_settings=_SCRIPT_LAST)(_launcher)
+for _command in (inspect.status, inspect.ls, inspect.logs, control.attach, control.wait, control.down):
+    app.command()(_command)
+for _command in (start.restart, control.scale, project.init):
+    app.command()(_command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tflaunch {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    try:
+        app()
+    except UsageError as error:
+        print(f"tflaunch: {text.printable(str(error))}", file=sys.stderr)
+        sys.exit(2)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        print(f"tflaunch: {text.printable(str(error))}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,50 @@
+"""`verify`."""
+
+from __future__ import annotations
+
+import functools
+import signal
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tflaunch.cli import options
+from tflaunch.spec.values import MAX_WORKERS
+
+
+def verify(
+    script: options.Script,
+    args: options.Args = None,
+    workers: Annotated[int, typer.Option("-n", "--workers", min=2, max=MAX_WORKERS, help="Workers, all on this machine.")] = 2,
+    steps: Annotated[int, typer.Option(min=1, help="The script is ended after this many.")] = 20,
+    cluster: options.Cluster = None,
+    python: options.Python = None,
+    gpus: options.Gpus = None,
+    seed: options.Seed = None,
+    env: options.Env = None,
+    input: options.Input = None,
+    no_guard: options.NoGuard = False,
+    no_gradient_check: options.NoGradientCheck = False,
+    local_batchnorm: options.LocalBatchnorm = False,
+    allow_untested_keras: options.AllowUntestedKeras = False,
+) -> None:
+    """Train in one process and on N workers, compare the weights, and say where they first differ."""
+    given = dict(locals())
+    from tflaunch.supervisor.settings import Flags, resolve
+    from tflaunch.ui.verdicts import print_verdict
+    from tflaunch.verify import trials, verdict
+
+    config, environment = resolve(Flags.among(given), local=True)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with tempfile.TemporaryDirectory(prefix="tflaunch-verify-") as folder:
+
+        @functools.cache
+        def run(count: int, nudge: int, purpose: str) -> trials.Trial:
+            print(f"tflaunch: training: {purpose}", flush=True)
+            return trials.run_trial(config, environment, Path(folder), count, steps, nudge)
+
+        result = verdict.judge(run, workers)
+    print_verdict(result)
+    raise typer.Exit(0 if result.agrees else 1)

@@ -1,0 +1,73 @@
+"""`up` and `restart`."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from tflaunch.cli import options
+from tflaunch.store import runs
+
+
+def up(
+    script: options.Script,
+    args: options.Args = None,
+    workers: options.Workers = None,
+    cluster: options.Cluster = None,
+    python: options.Python = None,
+    gpus: options.Gpus = None,
+    cores: options.Cores = None,
+    name: Annotated[str | None, typer.Option(help="The run's name. Default: the script's, with a number.")] = None,
+    detach: options.Detach = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan and start nothing.")] = False,
+    max_restarts: Annotated[
+        int | None, typer.Option(min=0, help="Automatic restarts allowed. Default: any number, while they make progress.")
+    ] = None,
+    min_workers: Annotated[int | None, typer.Option(min=1, help="Go on with this few workers when hosts are lost.")] = None,
+    hang_timeout: Annotated[
+        str | None,
+        typer.Option(metavar="DURATION", help="No progress for this long is a failure. Default: from the step time, 60s or more."),
+    ] = None,
+    checkpoint_every: Annotated[
+        str | None, typer.Option(metavar="30s|100steps|epoch", help="Checkpoint interval. Default: from a checkpoint's cost.")
+    ] = None,
+    seed: options.Seed = None,
+    env: options.Env = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Only set TF_CONFIG, supervise and restart.")] = False,
+    input: options.Input = None,
+    no_guard: options.NoGuard = False,
+    no_gradient_check: options.NoGradientCheck = False,
+    local_batchnorm: options.LocalBatchnorm = False,
+    allow_untested_keras: options.AllowUntestedKeras = False,
+) -> None:
+    """Start a run and watch it. Everything after SCRIPT goes to the script untouched."""
+    given = dict(locals())
+    from tflaunch.cli.watching import Watcher
+    from tflaunch.supervisor import plan, spawn
+    from tflaunch.supervisor.settings import Flags, resolve
+
+    config, environment = resolve(Flags.among(given))
+    if dry_run:
+        from tflaunch.ui.printer import Printer
+
+        Printer().write(plan.describe(config, environment))
+        return
+    watcher = Watcher()
+    watcher.follow(spawn.start(config, environment), from_start=True, detach=detach)
+
+
+def restart(
+    name: options.Name = None,
+    workers: options.Workers = None,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Delete the run's checkpoints and train from the start.")] = False,
+    detach: options.Detach = False,
+) -> None:
+    """Continue a failed or stopped run from its last checkpoint, with the script as it is now."""
+    from tflaunch.cli.watching import Watcher
+    from tflaunch.supervisor import spawn
+    from tflaunch.supervisor.settings import stored
+
+    paths, watcher = runs.find(name), Watcher()
+    spawn.restart(paths, stored(paths, workers), fresh=fresh)
+    watcher.follow(paths, from_start=True, detach=detach)

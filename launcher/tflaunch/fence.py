@@ -1,0 +1,111 @@
+"""Closing TensorFlow's port to strangers.
+
+gRPC listens on every interface, has no authentication, and runs the graphs that it is sent. A packet filter on the
+listening socket drops all that does not come from loopback or a peer, and needs no privileges.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import ipaddress
+import os
+import socket
+import struct
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+SUPPORTED = sys.platform == "linux"
+
+_SO_ATTACH_FILTER = 26
+_SYS_PIDFD_GETFD = 438
+_IP_HEADER = -0x100000  # SKF_NET_OFF
+_LOAD_BYTE, _LOAD_WORD, _AND, _JUMP, _JUMP_IF_EQUAL, _RETURN = 0x30, 0x20, 0x54, 0x05, 0x15, 0x06
+_ACCEPT, _DROP = (_RETURN, 0, 0, 0xFFFFFFFF), (_RETURN, 0, 0, 0)
+
+Address = ipaddress.IPv4Address | ipaddress.IPv6Address
+
+
+def close(port: int, peers: Iterable[str]) -> bool:
+    """Fence a port of this process. False while nothing listens on it."""
+    return _close_all("self", os.dup, port, peers)
+
+
+def close_from_outside(pid: int, port: int, peers: Iterable[str]) -> bool:
+    """Fence a port of a descendant, through copies of its descriptors. Needs Linux 5.6."""
+    if not SUPPORTED:
+        return True
+    libc = ctypes.CDLL(None, use_errno=True)
+
+    def copy(fd: int) -> int:
+        if (copied := libc.syscall(_SYS_PIDFD_GETFD, pidfd, fd, 0)) < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        return int(copied)
+
+    try:
+        pidfd = os.pidfd_open(pid)
+    except ProcessLookupError:
+        return True
+    try:
+        return _close_all(str(pid), copy, port, peers)
+    except (ProcessLookupError, FileNotFoundError):
+        return True
+    finally:
+        os.close(pidfd)
+
+
+def _close_all(process: str, copy: Callable[[int], int], port: int, peers: Iterable[str]) -> bool:
+    allowed = {ipaddress.ip_address(peer.partition("%")[0]) for peer in peers}
+    fenced = False
+
+    def fence_listener(found: socket.socket) -> None:
+        nonlocal fenced
+        if found.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+            _attach(found, allowed)
+            fenced = True
+
+    def cut_stranger(found: socket.socket) -> None:
+        with suppress(OSError):
+            peer = ipaddress.ip_address(found.getpeername()[0].partition("%")[0])
+            peer = getattr(peer, "ipv4_mapped", None) or peer
+            if not peer.is_loopback and peer not in allowed:
+                found.shutdown(socket.SHUT_RDWR)
+
+    _each_socket(process, copy, port, fence_listener)
+    if fenced:  # someone may have connected between `listen` and the filter
+        _each_socket(process, copy, port, cut_stranger)
+    return fenced
+
+
+def _each_socket(process: str, copy: Callable[[int], int], port: int, act: Callable[[socket.socket], None]) -> None:
+    for name in os.listdir(f"/proc/{process}/fd"):
+        try:
+            if not os.readlink(f"/proc/{process}/fd/{name}").startswith("socket:"):
+                continue
+            fd = copy(int(name))
+        except OSError as error:
+            if error.errno in (2, 9):  # closed since the listing
+                continue
+            raise
+        # Given its type as non-blocking, Python leaves alone the flags that the copy shares with the original.
+        with socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=fd) as found:
+            if found.family in (socket.AF_INET, socket.AF_INET6) and found.getsockname()[1] == port:
+                act(found)
+
+
+def _attach(listener: socket.socket, allowed: set[Address]) -> None:
+    four = [(_LOAD_WORD, 0, 0, _IP_HEADER + 12)]
+    for address in allowed:
+        if address.version == 4:
+            four += [(_JUMP_IF_EQUAL, 0, 1, int(address)), _ACCEPT]
+    four += [(_AND, 0, 0, 0xFF000000), (_JUMP_IF_EQUAL, 0, 1, 0x7F000000), _ACCEPT, _DROP]
+    six = []
+    for address in {*allowed, ipaddress.ip_address("::1")}:
+        if address.version == 6:
+            for index, word in enumerate(struct.unpack("!4I", address.packed)):
+                six += [(_LOAD_WORD, 0, 0, _IP_HEADER + 8 + 4 * index), (_JUMP_IF_EQUAL, 0, 7 - 2 * index, word)]
+            six.append(_ACCEPT)
+    version = [(_LOAD_BYTE, 0, 0, _IP_HEADER), (_AND, 0, 0, 0xF0), (_JUMP_IF_EQUAL, 1, 0, 0x40), (_JUMP, 0, 0, len(four))]
+    program = [*version, *four, *six, _DROP]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *op, k & 0xFFFFFFFF) for *op, k in program))
+    listener.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", len(program), ctypes.addressof(code)))

@@ -1,0 +1,50 @@
+"""A run's settings once flags, spec and defaults are merged. Stored with the run, for the supervisor and `restart`."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, field
+
+from tflaunch.errors import UsageError
+from tflaunch.protocol import Training
+
+FORMAT = 1
+LOCALHOST = "localhost"
+
+
+@dataclass
+class HostConfig:
+    name: str
+    python: str
+    workers: int | None = None
+    gpus: list[int] | None = None  # None takes all that the host has
+
+
+@dataclass
+class RunConfig:
+    """The values of the environment are not here, as they may be secrets."""
+
+    script: str
+    args: list[str]
+    project: str
+    hosts: list[HostConfig]
+    name: str | None = None
+    workers: int | None = None  # None gives one per GPU, else one per host
+    cores: int | None = None
+    raw: bool = False
+    min_workers: int | None = None
+    max_restarts: int | None = None
+    hang_timeout: float | None = None
+    checkpoint_dir: str | None = None
+    training: Training = field(default_factory=Training)
+
+    def to_json(self) -> bytes:
+        return json.dumps({"format": FORMAT, **asdict(self)}, indent=1).encode()
+
+    @classmethod
+    def from_json(cls, text: bytes) -> RunConfig:
+        data = json.loads(text)
+        if data.pop("format") > FORMAT:
+            raise UsageError("this run was started by a newer tflaunch. Upgrade tflaunch to continue it.")
+        hosts = [HostConfig(**host) for host in data.pop("hosts")]
+        return cls(hosts=hosts, training=Training(**data.pop("training")), **data)

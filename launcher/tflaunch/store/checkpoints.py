@@ -1,0 +1,177 @@
+"""Checkpoints on disk.
+
+Each is a folder, named by its position, that holds `manifest.json` and blobs named by their SHA-256. It is written
+under a hidden name and renamed into place, so a visible folder is whole. The name includes the attempt, so a worker
+that outlives its attempt cannot replace a later one's work.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+_NAME = re.compile(r"step-([0-9]+)-fit-([0-9]+)-attempt-([0-9]+)(-end)?")
+_PARTIAL = ".partial-"
+
+
+class Damaged(Exception):
+    pass
+
+
+class TooNew(Exception):
+    pass
+
+
+@dataclass(frozen=True, order=True)
+class Position:
+    step: int
+    fit: int  # which of the script's calls to `fit`
+    end: bool  # whether that call had trained its last step
+    attempt: int
+
+    @property
+    def name(self) -> str:
+        return f"step-{self.step:09d}-fit-{self.fit}-attempt-{self.attempt}" + ("-end" if self.end else "")
+
+    @classmethod
+    def parse(cls, name: str) -> Position | None:
+        match = _NAME.fullmatch(name)
+        return cls(int(match[1]), int(match[2]), bool(match[4]), int(match[3])) if match else None
+
+
+def scan(folder: Path) -> list[Position]:
+    """Oldest first."""
+    return sorted(position for path in folder.glob("step-*") if (position := Position.parse(path.name)))
+
+
+def digest(parts: Iterable[Any]) -> str:
+    state = hashlib.sha256()
+    for part in parts:
+        state.update(part)
+    return state.hexdigest()
+
+
+def _seal(content: dict[str, Any]) -> str:
+    return digest([json.dumps(content, sort_keys=True).encode()])
+
+
+def read_manifest(checkpoint: Path) -> dict[str, Any]:
+    try:
+        manifest = json.loads((checkpoint / MANIFEST).read_bytes())
+        if manifest["sha256"] != _seal(manifest["content"]):
+            raise Damaged("its manifest fails its checksum")
+        if manifest["format"] > FORMAT:
+            raise TooNew(f"{checkpoint} was written by a newer tflaunch. Upgrade tflaunch to resume from it.")
+    except (OSError, ValueError, LookupError, TypeError):
+        raise Damaged("its manifest cannot be read") from None
+    return dict(manifest["content"])
+
+
+def read_blob(checkpoint: Path, name: str) -> bytes:
+    try:
+        data = (checkpoint / name).read_bytes()
+    except OSError:
+        raise Damaged("one of its files is missing") from None
+    if digest([data]) != name:
+        raise Damaged("one of its files fails its checksum")
+    return data
+
+
+class Draft:
+    """A checkpoint being written. Left without `commit`, it leaves nothing."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._folder = folder
+        self._previous = [folder / position.name for position in scan(folder)[-1:]]
+        self.path = Path(tempfile.mkdtemp(prefix=_PARTIAL, dir=folder))
+
+    def __enter__(self) -> Draft:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+
+    def add(self, parts: list[Any]) -> str:
+        """Store the concatenation of some buffers, and return the blob's name."""
+        name = digest(parts)
+        self._write(name, parts)
+        return name
+
+    def reuse(self, name: str) -> bool:
+        """Share a blob with the checkpoint before this one, where it has it."""
+        for previous in self._previous:
+            with suppress(OSError):
+                os.link(previous / name, self.path / name)
+        return (self.path / name).exists()
+
+    def commit(self, position: Position, content: dict[str, Any]) -> None:
+        manifest = {"format": FORMAT, "sha256": _seal(content), "content": content}
+        self._write(MANIFEST, [json.dumps(manifest).encode()])
+        self.publish(position)
+
+    def publish(self, position: Position) -> None:
+        _sync_folder(self.path)
+        remove(self._folder, position)
+        self.path.rename(self._folder / position.name)
+        _sync_folder(self._folder)
+
+    def _write(self, name: str, parts: list[Any]) -> None:
+        with suppress(FileExistsError), open(self.path / name, "xb") as file:
+            file.writelines(parts)
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def _sync_folder(folder: Path) -> None:
+    fd = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # some network file systems refuse
+            os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def remove(folder: Path, position: Position) -> None:
+    hidden = folder / f"{_PARTIAL}{position.name}"  # half a checkpoint must never be visible
+    with suppress(FileNotFoundError):
+        (folder / position.name).rename(hidden)
+    shutil.rmtree(hidden, ignore_errors=True)
+
+
+def prune(folder: Path, keep: int) -> None:
+    """Keep the newest by step, and the last state of every `fit`."""
+    positions = scan(folder)
+    last_of_fit = {position.fit: position for position in positions}
+    for position in positions[:-keep]:
+        if last_of_fit[position.fit] != position:
+            remove(folder, position)
+
+
+def sweep(folder: Path) -> None:
+    """Remove what a killed writer left."""
+    for path in folder.glob(_PARTIAL + "*"):
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def clear(folder: Path) -> None:
+    for position in scan(folder):
+        remove(folder, position)
+    sweep(folder)
+
+
+def blobs(content: dict[str, Any]) -> list[str]:
+    """The names of all that a manifest refers to."""
+    return list(dict.fromkeys([content["arrays"], *(name for file in content["files"].values() for name in file)]))

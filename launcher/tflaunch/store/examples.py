@@ -1,0 +1,25 @@
+"""The files that `tflaunch init` gives out."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from tflaunch.errors import UsageError
+
+
+def copy_examples(folder: Path) -> Iterator[tuple[Path, bool]]:
+    """Each file, and whether it was written."""
+    package = Path(__file__).parents[1]
+    root = package / "_examples" if (package / "_examples/cluster.yaml").exists() else package.parents[1]
+    for source in [root / "cluster.yaml", *sorted((root / "workloads").rglob("*"))]:
+        if source.is_file() and "__pycache__" not in source.parts:
+            target = folder / source.relative_to(root)
+            if is_new := not target.exists():
+                try:
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(source, target)
+                except OSError as error:
+                    raise UsageError(f"cannot write {target}: {error.strerror}.") from None
+            yield target, is_new

@@ -1,0 +1,94 @@
+"""A run's journal: one JSON event per line, appended by whoever holds the supervisor's lock."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+from tflaunch import __version__
+from tflaunch.errors import UsageError
+from tflaunch.protocol import encode
+from tflaunch.store.files import write_atomically
+from tflaunch.store.paths import RunPaths
+from tflaunch.store.summary import Event, Summary
+
+FORMAT = 1
+CACHE_EVERY = 2**16  # bytes of journal, which is the most that `status` ever has to fold
+MAX_UNWRITTEN = 2**22
+
+
+class JournalReader:
+    """Folds the journal as it grows. It starts from the cached fold, unless every event is wanted."""
+
+    def __init__(self, paths: RunPaths, *, cached: bool = True) -> None:
+        self.paths, self.offset, self.summary = paths, 0, Summary()
+        if cached:
+            with suppress(OSError, ValueError, KeyError, TypeError):
+                cache = json.loads(paths.summary_cache.read_bytes())
+                if cache["version"] == __version__ and cache["offset"] <= paths.journal.stat().st_size:
+                    self.offset, self.summary = cache["offset"], Summary.from_dict(cache["summary"])
+        self.summary.dir = str(paths.root)
+
+    def read(self) -> list[Event]:
+        """The events since the last call. A torn last line is left for later, and a damaged one is passed over."""
+        events = []
+        with open(self.paths.journal, "rb") as file:
+            file.seek(self.offset)
+            for line in file:
+                if not line.endswith(b"\n"):
+                    break
+                with suppress(ValueError, LookupError, TypeError):
+                    event = json.loads(line)
+                    self._check_format(event)
+                    self.summary.apply(event)
+                    events.append(event)
+                self.offset += len(line)
+        return events
+
+    def _check_format(self, event: Event) -> None:
+        if event["type"] == "run" and event["format"] > FORMAT:
+            raise UsageError(f"{self.paths.root} was written by a newer tflaunch. Upgrade tflaunch to open it.")
+
+
+class JournalWriter:
+    def __init__(self, paths: RunPaths) -> None:
+        self._paths = paths
+        self._fd = os.open(paths.journal, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        reader = JournalReader(paths)
+        reader.read()
+        os.ftruncate(self._fd, reader.offset)
+        self.summary, self._offset, self._cached = reader.summary, reader.offset, reader.offset
+        self._unwritten = bytearray()
+
+    def write(self, type: str, **fields: Any) -> None:
+        event = {"type": type, "time": round(time.time(), 3), **fields}
+        self.summary.apply(event)
+        if type != "progress" or len(self._unwritten) < MAX_UNWRITTEN:
+            self._unwritten += encode(event)
+        self.flush()
+
+    def flush(self) -> None:
+        """A full disk must not end the run, so what cannot be written now waits for the next call."""
+        with suppress(OSError):
+            while self._unwritten:
+                written = os.write(self._fd, self._unwritten)
+                del self._unwritten[:written]
+                self._offset += written
+            if self._offset - self._cached > CACHE_EVERY:
+                self._cache()
+
+    def close(self) -> None:
+        self.flush()
+        if not self._unwritten:
+            with suppress(OSError):
+                self._cache()
+        os.close(self._fd)
+
+    def _cache(self) -> None:
+        cache = {"version": __version__, "offset": self._offset, "summary": asdict(self.summary)}
+        write_atomically(self._paths.summary_cache, json.dumps(cache).encode())
+        self._cached = self._offset

@@ -1,0 +1,132 @@
+"""Merging flags, the spec and defaults into a run's settings. A flag beats the spec, and the spec beats a default."""
+
+from __future__ import annotations
+
+import os
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from tflaunch.agent import machine
+from tflaunch.errors import UsageError
+from tflaunch.protocol import INPUT_MODES, Training
+from tflaunch.spec import values
+from tflaunch.spec.config import LOCALHOST, HostConfig, RunConfig
+from tflaunch.store.paths import RunPaths
+from tflaunch.supervisor import interpreter
+
+if TYPE_CHECKING:
+    from tflaunch.spec.model import Spec
+
+T = TypeVar("T")
+
+_RESERVED = ("TF_CONFIG", "TFLAUNCH_RANK", "TFLAUNCH_WORLD_SIZE", "TFLAUNCH_ATTEMPT", "TFLAUNCH_RUN_DIR")
+
+
+@dataclass
+class Flags:
+    script: str
+    args: list[str] | None = None
+    workers: int | None = None
+    cluster: Path | None = None
+    python: str | None = None
+    gpus: str | None = None
+    cores: int | None = None
+    name: str | None = None
+    max_restarts: int | None = None
+    min_workers: int | None = None
+    hang_timeout: str | None = None
+    checkpoint_every: str | None = None
+    seed: int | None = None
+    env: list[str] | None = None
+    raw: bool = False
+    input: str | None = None
+    no_guard: bool = False
+    no_gradient_check: bool = False
+    local_batchnorm: bool = False
+    allow_untested_keras: bool = False
+
+    @classmethod
+    def among(cls, parameters: dict[str, Any]) -> Flags:
+        return cls(**{field.name: parameters[field.name] for field in fields(cls) if field.name in parameters})
+
+
+def find_spec(path: Path | None) -> Spec:
+    from tflaunch.spec.load import load_spec
+    from tflaunch.spec.model import Spec
+
+    default = Path("cluster.yaml")
+    return load_spec(path or default) if path or os.path.lexists(default) else Spec()
+
+
+def resolve(flags: Flags, *, local: bool = False) -> tuple[RunConfig, dict[str, str]]:
+    """The settings, and the environment, which is kept apart because it may hold secrets."""
+    spec = find_spec(flags.cluster)
+    if not local and (spec.hosts or spec.slurm or spec.kubernetes):
+        raise UsageError("this version runs workers on this machine only. Remove hosts, slurm and kubernetes from the spec.")
+    if flags.input not in (None, *INPUT_MODES):
+        raise UsageError(f"--input: {values.quoted(flags.input or '')} is not one of {', '.join(INPUT_MODES)}.")
+    env = {**spec.env, **dict(map(_variable, flags.env or []))}
+    for key in env.keys() & _RESERVED:
+        raise UsageError(f"tflaunch sets {key} for each worker, so it cannot be given. Remove it.")
+    here = HostConfig(LOCALHOST, interpreter.choose(flags.python), gpus=_local_gpus(flags.gpus))
+    config = RunConfig(
+        script=flags.script,
+        args=flags.args or [],
+        project=os.getcwd(),
+        hosts=[here],
+        name=_parse("--name", values.check_name, flags.name) or spec.name,
+        workers=flags.workers or spec.workers,
+        cores=flags.cores,
+        raw=flags.raw,
+        min_workers=flags.min_workers or spec.recovery.min_workers,
+        max_restarts=spec.recovery.max_restarts if flags.max_restarts is None else flags.max_restarts,
+        hang_timeout=_parse("--hang-timeout", values.parse_duration, flags.hang_timeout) or spec.recovery.hang_timeout,
+        checkpoint_dir=spec.checkpoint.dir,
+        training=Training(
+            seed=secrets.randbelow(2**31) if flags.seed is None else flags.seed,
+            cpus=len(machine.cpus()),
+            checkpoint_every=_parse("--checkpoint-every", values.parse_interval, flags.checkpoint_every) or spec.checkpoint.every,
+            checkpoint_keep=spec.checkpoint.keep or Training.checkpoint_keep,
+            input=flags.input or Training.input,
+            guard=not flags.no_guard,
+            gradient_check=not flags.no_gradient_check,
+            sync_batchnorm=not flags.local_batchnorm,
+            allow_untested_keras=flags.allow_untested_keras,
+        ),
+    )
+    if flags.min_workers and config.workers and flags.min_workers > config.workers:
+        raise UsageError(f"--min-workers {flags.min_workers} is more than the {config.workers} workers of the run.")
+    interpreter.check_script(config.script, here.python)
+    return config, env
+
+
+def stored(paths: RunPaths, workers: int | None) -> RunConfig:
+    """The settings for `restart`."""
+    config = RunConfig.from_json(paths.config.read_bytes())
+    interpreter.check_script(os.path.join(config.project, config.script), config.hosts[0].python)
+    return replace(config, workers=workers or config.workers)
+
+
+def _parse(flag: str, parse: Callable[[str], T], given: str | None) -> T | None:
+    try:
+        return None if given is None else parse(given)
+    except ValueError as error:
+        raise UsageError(f"{flag}: {error}") from None
+
+
+def _variable(given: str) -> tuple[str, str]:
+    key, has_value, value = given.partition("=")
+    _parse("--env", values.check_env_key, key)
+    if not has_value and key not in os.environ:
+        raise UsageError(f"--env {key}: it is not set here, so there is nothing to forward. Set it, or write {key}=VALUE.")
+    return key, value if has_value else os.environ[key]
+
+
+def _local_gpus(given: str | None) -> list[int] | None:
+    gpus = _parse("--gpus", values.parse_gpus, given)
+    if gpus and (present := len(machine.inspect({}).gpus)) and max(gpus) >= present:
+        raise UsageError(f"--gpus: this machine has GPUs 0 to {present - 1}, and no GPU {max(gpus)}.")
+    return gpus

@@ -1,0 +1,117 @@
+"""What the policy knows, and what it can ask for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from tflaunch.protocol import Message, Phase
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_restarts: int | None = None  # None allows any number, while attempts make progress
+    hang_timeout: float | None = None
+
+
+@dataclass(frozen=True)
+class Host:
+    status: Literal["connecting", "up", "down"] = "connecting"
+    since: float = 0.0
+    heard: float = 0.0
+    slots: int = 1
+    spare: bool = False
+
+
+@dataclass(frozen=True)
+class Rank:
+    host: str
+    done_at: float | None = None  # when its script returned
+    exited: bool = False
+    step: int = 0
+    ticks: int = 0  # grows with every sign of progress
+    phase: Phase = "script"
+    waiting: str | None = None  # "peers" to connect or answer, or inside a "step"
+    waited: float = 0.0
+    active_at: float = 0.0  # when it last used the CPU, the disk or the network
+
+
+@dataclass(frozen=True)
+class Fault:
+    rank: int | None
+    host: str | None
+    kind: str
+    message: str
+    detail: str = ""
+    retry: bool = True
+    signature: str | None = None  # equal for faults that are the same; None for those that come from outside
+
+
+@dataclass(frozen=True)
+class Outcome:
+    state: str
+    message: str = ""
+
+
+@dataclass
+class State:
+    limits: Limits
+    workers: int | None
+    hosts: dict[str, Host]
+    attempt: int = -1
+    # waiting: for hosts, or for a back-off to pass. judging: something failed, and the culprit is not known yet.
+    phase: Literal["waiting", "running", "judging", "clearing", "ended"] = "waiting"
+    deadline: float = 0.0  # of the phase
+    ranks: list[Rank] = field(default_factory=list)
+    suspect: Fault | None = None
+    uncleared: frozenset[str] = frozenset()
+    outcome: Outcome | None = None  # how the run ends once its workers are cleared
+    stop: Literal["user", "scale"] | None = None
+    stop_deadline: float = 0.0
+    next_is_restart: bool = False
+    restarts: int = 0
+    progress_at: float = 0.0
+    longest_gap: float = 0.0
+    hangs: int = 0
+    furthest_step: int = 0  # at any failure
+    barren: int = 0  # failures since the last one that had made progress
+    signature: str | None = None
+    repeats: int = 0
+
+    def copy(self) -> State:
+        return replace(self, hosts=dict(self.hosts), ranks=list(self.ranks))
+
+    @property
+    def step(self) -> int:
+        return max((rank.step for rank in self.ranks), default=0)
+
+
+@dataclass(frozen=True)
+class Connect:
+    host: str
+
+
+@dataclass(frozen=True)
+class Disconnect:
+    host: str
+
+
+@dataclass(frozen=True)
+class Launch:
+    attempt: int
+    hosts: tuple[str, ...]  # by rank
+
+
+@dataclass(frozen=True)
+class Send:
+    host: str
+    message: Message
+
+
+@dataclass(frozen=True)
+class Record:
+    type: str
+    fields: Message
+
+
+Action = Connect | Disconnect | Launch | Send | Record

@@ -1,0 +1,47 @@
+"""Running the script for a few steps, in a scratch folder, and reading what it recorded."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tflaunch.spec.config import RunConfig
+from tflaunch.store import runs
+from tflaunch.store.summary import Summary
+from tflaunch.supervisor import spawn
+
+Arrays = list[tuple[str, Any]]
+
+
+@dataclass
+class Trial:
+    summary: Summary
+    steps: list[Arrays]  # the weights after each
+    rows: list[int]
+    gradients: Arrays  # of the first step
+
+
+def _read(path: Path) -> Arrays:
+    with np.load(path) as file:
+        return [(str(name), file[f"arr_{index}"]) for index, name in enumerate(file["names"])]
+
+
+def run_trial(config: RunConfig, env: dict[str, str], folder: Path, workers: int, steps: int, nudge: int = 0) -> Trial:
+    training = replace(config.training, probe=(steps, nudge), checkpoint_every=("steps", 2**62))
+    config = replace(config, name=None, workers=workers, max_restarts=0, checkpoint_dir=None, training=training)
+    paths = spawn.start(config, env, folder)
+    follower = runs.Follower(paths)
+    try:
+        while not (summary := follower.poll()[0]).ended:
+            time.sleep(0.05)
+    finally:
+        runs.request(paths, {"type": "stop", "force": True})
+        runs.wait_for_processes(paths)
+    recorded = [path for number in range(1, steps + 1) if (path := paths.root / f"step-{number}.npz").exists()]
+    gradients = paths.root / "gradients.npz"
+    rows = [int(np.load(path)["rows"]) for path in recorded]
+    return Trial(summary, list(map(_read, recorded)), rows, _read(gradients) if gradients.exists() else [])

@@ -1,0 +1,134 @@
+"""Judging whether N workers gave the answer of one process.
+
+The order of summation alone moves weights, and a ReLU or Adam can grow that to 1e-2 in a hundred steps. So a larger
+difference than the bound is held against the model's own floor: one process against itself, with its weights moved by a
+few units in the last place at each step.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tflaunch.verify.trials import Arrays, Trial
+
+BOUND = 1e-5
+GRADIENT_BOUND = 1e-4  # relative to the whole gradient
+FLOOR_FACTOR = 10
+NUDGES = (2, 8, 32)  # units in the last place. A ReLU flips by chance, so one try may show too low a floor.
+
+
+@dataclass
+class Row:
+    name: str
+    difference: float
+    floor: float | None
+    parts_at: int | None
+
+
+@dataclass
+class Verdict:
+    agrees: bool
+    message: str
+    rows: list[Row] = field(default_factory=list)
+    detail: str = ""
+    notices: list[str] = field(default_factory=list)
+
+
+def _gaps(first: Trial, second: Trial) -> list[list[float]]:
+    """By step and variable."""
+    return [[_gap(a, b) for (_, a), (_, b) in zip(*pair, strict=True)] for pair in zip(first.steps, second.steps, strict=False)]
+
+
+def _gap(first: np.ndarray, second: np.ndarray) -> float:
+    return float(np.max(np.nan_to_num(np.abs(first - second), nan=np.inf), initial=0.0))
+
+
+def _gradient_gap(first: Arrays, second: Arrays) -> float:
+    if not first or len(first) != len(second):
+        return 0.0
+    a, b = (np.concatenate([values for _, values in arrays]) for arrays in (first, second))
+    return float(np.linalg.norm(a - b) / (np.linalg.norm(a) or 1))
+
+
+def _failure(trial: Trial, where: str) -> Verdict | None:
+    summary = trial.summary
+    if summary.state != "succeeded":
+        last = summary.failures[-1] if summary.failures else None
+        return Verdict(False, f"the script fails {where}: {last.message if last else summary.message}", detail=last.detail if last else "")
+    return None if trial.steps else Verdict(False, f"the script takes no step with Keras 3's fit or train_on_batch {where}.")
+
+
+def _shapes(trial: Trial) -> list[list[tuple[int, ...]]]:
+    return [[values.shape for _, values in step] for step in trial.steps]
+
+
+def _mismatch(single: Trial, other: Trial) -> bool:
+    return _shapes(single) != _shapes(other) or any(max(step, default=0) > BOUND for step in _gaps(single, other))
+
+
+def judge(run: Callable[[int, int, str], Trial], workers: int) -> Verdict:
+    """`run(workers, nudge, purpose)` gives a trial."""
+    single = run(1, 0, "one process")
+    if verdict := _failure(single, "in one process"):
+        return verdict
+    spread = run(workers, 0, f"{workers} workers")
+    verdict = _failure(spread, f"on {workers} workers") or _compare(run, single, spread, workers)
+    verdict.notices = spread.summary.notices
+    if not verdict.agrees and spread.rows[:1] == [single.rows[0] * workers]:
+        verdict.message = (
+            f"the script's batch has {single.rows[0]} rows in one process and {spread.rows[0]} on {workers} workers, so it "
+            "trains another model. Under tflaunch a batch size is the global one: do not multiply it by the replica count."
+        )
+    elif not verdict.agrees and _mismatch(single, again := run(1, 0, "one process again")) and again.steps:
+        verdict.message = (
+            "the script does not repeat even in one process, so there is no single answer to compare with. It draws from "
+            "the clock, the process id, os.urandom, or random steps that run in parallel in its input."
+        )
+    return verdict
+
+
+def _compare(run: Callable[[int, int, str], Trial], single: Trial, spread: Trial, workers: int) -> Verdict:
+    if _shapes(single) != _shapes(spread):
+        return Verdict(False, f"the script builds another model, or takes other steps, on {workers} workers.")
+    gaps, gradient_gap = _gaps(single, spread), _gradient_gap(single.gradients, spread.gradients)
+    largest = max(max(step, default=0.0) for step in gaps)
+    floors: list[list[float]] | None = None
+    allowed, gradient_allowed = BOUND, GRADIENT_BOUND
+    for nudge in NUDGES if single.rows == spread.rows else ():
+        if largest <= allowed and gradient_gap <= gradient_allowed:
+            break
+        nudged = run(1, nudge, "one process with other rounding")
+        if _shapes(nudged) != _shapes(single):
+            break
+        found = _gaps(single, nudged)
+        floors = [list(map(max, *pair)) for pair in zip(floors or found, found, strict=True)]
+        allowed = max(allowed, FLOOR_FACTOR * max(max(step, default=0.0) for step in floors))
+        gradient_allowed = max(gradient_allowed, FLOOR_FACTOR * _gradient_gap(single.gradients, nudged.gradients))
+    # A script that does not repeat has a floor as high as any fault.
+    agrees = largest <= allowed and gradient_gap <= gradient_allowed and np.isfinite(largest)
+    if agrees and floors and _mismatch(single, run(1, 0, "one process again")):
+        agrees = False
+    rows = _rows(single, gaps, floors, agrees)
+    if agrees:
+        within = f"within {BOUND:g}" if largest <= BOUND else "within the model's own rounding floor"
+        return Verdict(True, f"{workers} workers agree with one process over {len(gaps)} steps, {within}.", rows)
+    first = min((row for row in rows if row.parts_at), key=lambda row: row.parts_at or 0, default=None)
+    where = f"They first part at step {first.parts_at}, in {first.name}" if first else "The first step's gradients differ"
+    return Verdict(False, f"{workers} workers differ from one process, by up to {largest:.1e}. {where}.", rows)
+
+
+def _rows(single: Trial, gaps: list[list[float]], floors: list[list[float]] | None, agrees: bool) -> list[Row]:
+    rows: dict[str, Row] = {}
+    for step, arrays in enumerate(single.steps):
+        limit = max(BOUND, FLOOR_FACTOR * max(floors[step], default=0.0)) if floors else BOUND
+        for index, (name, _) in enumerate(arrays):
+            row = rows.setdefault(name, Row(name, 0.0, 0.0 if floors else None, None))
+            row.difference = max(row.difference, gaps[step][index])
+            if floors:
+                row.floor = max(row.floor or 0.0, floors[step][index])
+            if not agrees and row.parts_at is None and gaps[step][index] > limit:
+                row.parts_at = step + 1
+    return list(rows.values())

@@ -1,0 +1,148 @@
+"""TensorFlow's collectives over the strategy's group, for use inside a step and between steps.
+
+The strategy's own wrappers draw a new instance key for each call, which costs a round trip to the chief. Here the key
+follows from the size, and a token keeps the calls in program order, so a key is never in use twice at once.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tflaunch.worker import side_effects, strategy
+from tflaunch.worker.runtime import run
+
+Tensor = Any
+
+_FIRST_KEY = 2**30  # far above the strategy's own
+_DTYPES = (tf.float32, tf.float64, tf.int64)
+_SLOT = 256  # bytes that each worker brings to a meeting; more takes a second exchange
+_CHUNK = 2**24
+
+
+@functools.cache
+def _group(on_host: bool) -> tuple[int, str, str, Tensor]:
+    extended = strategy.connected().extended
+    launcher = (extended._host_cross_device_ops if on_host else extended._cross_device_ops)._launchers[0]
+    hint = "RING" if on_host else extended._communication_options.implementation.value
+    with tf.init_scope(), tf.device(launcher._device):
+        token = tf.raw_ops.VarHandleOp(dtype=tf.float32, shape=[], shared_name=f"tflaunch_order_{on_host}")
+    return launcher._group_key, launcher._device, hint, token
+
+
+def _collective(op: Any, flat: Tensor, on_host: bool, **attributes: Any) -> Tensor:
+    group_key, device, hint, token = _group(on_host)
+    size = flat.shape[0] if flat.shape[0] is not None else tf.size(flat)
+    kind = _DTYPES.index(flat.dtype) + 4 * bool(attributes)
+    with tf.device(device):
+        return op(
+            input=flat,
+            group_size=run.world,
+            group_key=group_key,
+            instance_key=_FIRST_KEY + size % (_FIRST_KEY // 8) * 8 + kind,
+            ordering_token=[token],
+            communication_hint=hint,
+            **attributes,
+        )
+
+
+def add_up(flat: Tensor, *, on_host: bool = False) -> Tensor:
+    """The sum over workers of a vector."""
+    return _collective(tf.raw_ops.CollectiveReduceV2, flat, on_host, merge_op="Add", final_op="Id")
+
+
+def line_up(flat: Tensor, *, on_host: bool = False) -> Tensor:
+    """Every worker's vector, end to end in rank order. They must be equally long."""
+    return _collective(tf.raw_ops.CollectiveGatherV2, flat, on_host)
+
+
+def wire_type(dtype: Any) -> Any:
+    return tf.int64 if not dtype.is_floating else tf.float64 if dtype == tf.float64 else tf.float32
+
+
+def add_up_all(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The sum over workers of each tensor, in one exchange per dtype."""
+    sums = list(tensors)
+    for dtype in _DTYPES:
+        members = [index for index, tensor in enumerate(tensors) if wire_type(tensor.dtype) == dtype]
+        if not members:
+            continue
+        flats = [tf.cast(tf.reshape(tensors[index], [-1]), dtype) for index in members]
+        sizes = [tf.size(flat) if flat.shape[0] is None else flat.shape[0] for flat in flats]
+        parts = tf.split(add_up(tf.concat(flats, 0)), sizes, num=len(members))
+        for index, part in zip(members, parts, strict=True):
+            like = tensors[index]
+            sums[index] = tf.cast(tf.reshape(part, like.shape if like.shape.is_fully_defined() else tf.shape(like)), like.dtype)
+    return sums
+
+
+def concatenate(tensor: Tensor, counts: Tensor) -> Tensor:
+    """The first `counts[rank]` rows of each worker's tensor, in rank order."""
+    longest, inner = tf.reduce_max(counts), tf.shape(tensor)[1:]
+    own = tf.reshape(tf.cast(tensor[: counts[run.rank]], wire_type(tensor.dtype)), [-1])
+    padded = tf.pad(own, [[0, longest * tf.reduce_prod(inner) - tf.size(own)]])
+    rows = tf.reshape(line_up(padded), tf.concat([[run.world * longest], inner], 0))
+    real = tf.where(tf.reshape(tf.sequence_mask(counts, longest), [-1]))[:, 0]
+    return tf.ensure_shape(tf.cast(tf.gather(rows, real), tensor.dtype), [None, *tensor.shape[1:]])
+
+
+def _padded(data: bytes, size: int) -> Tensor:
+    return tf.constant(np.frombuffer(data.ljust(size, b"\0"), np.int64))
+
+
+def _round_up(size: int) -> int:
+    """To few distinct sizes, as TensorFlow keeps a record for each."""
+    return max(_SLOT, 1 << (size - 1).bit_length())
+
+
+def share(value: Any) -> list[Any]:
+    """Every worker's JSON value, by rank."""
+    if run.world == 1:
+        return [value]
+    data, size = json.dumps(value).encode(), _SLOT
+    with run.reporter.waiting("peers"), tf.device("CPU:0"):
+        while True:
+            slot = _padded((len(data).to_bytes(8, "little") + data)[:size], size)
+            slots = line_up(slot, on_host=True).numpy().reshape(run.world, -1)
+            if (needed := 8 + int(slots[:, 0].max())) <= size:
+                return [json.loads(row[1:].tobytes()[: row[0]]) for row in slots]
+            size = _round_up(needed)
+
+
+def broadcast(data: bytes) -> bytes:
+    """The chief's bytes, on every worker."""
+    size = share(len(data))[0]
+    chunks = []
+    with run.reporter.waiting("peers"), tf.device("CPU:0"):
+        for start in range(0, size if run.world > 1 else 0, _CHUNK):
+            length = min(_CHUNK, size - start)
+            own = _padded(data[start : start + length] if run.is_chief else b"", _round_up(length))
+            chunks.append(add_up(own, on_host=True).numpy().tobytes()[:length])
+            run.reporter.tick()
+    return data if run.is_chief else b"".join(chunks)
+
+
+def odd_one(values: Sequence[Any]) -> int | None:
+    """The first rank that differs from the most common value, if any does."""
+    keys = [json.dumps(value, sort_keys=True) for value in values]
+    usual = Counter(keys).most_common(1)[0][0]
+    return next((rank for rank, key in enumerate(keys) if key != usual), None)
+
+
+def meet(occasion: str, value: Any = None) -> list[Any]:
+    """Like `share`, but stops the run if the workers have not come for the same reason."""
+    answers = share([occasion, value])
+    occasions = [answer[0] for answer in answers]
+    if (odd := odd_one(occasions)) is not None:
+        other = next(other for other in occasions if other != occasions[odd])
+        run.diverge(
+            odd, f"it is at {occasions[odd]}, and others are at {other}. Every worker must make the same training calls"
+        )
+    side_effects.next_round()
+    return [answer[1] for answer in answers]

@@ -1,0 +1,102 @@
+"""Keras joins gradients last, after clipping, accumulation and the loss scale's check for overflow. Each of those is
+then wrong, or crashes. Here they are joined before the optimizer sees them, and in a custom step before the step does.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+from tensorflow.python.eager.polymorphic_function import function_context
+
+from tflaunch.worker import collectives, custom_loops, snapshot, strategy
+from tflaunch.worker.collectives import Tensor
+from tflaunch.worker.exact import cut as cuts
+from tflaunch.worker.exact.cut import Cut
+from tflaunch.worker.patching import wrap, wrap_overrides
+from tflaunch.worker.runtime import run
+
+
+def install() -> None:
+    base = next(cls for cls in keras.optimizers.Optimizer.__mro__ if cls.__name__ == "BaseOptimizer")
+    wrap_overrides(base, {"apply": _apply, "apply_gradients": _apply_gradients})
+    wrap(tf.GradientTape, "gradient", _gradient)
+    wrap(function_context, "make_function_context", _key_traces_by_cut)
+
+
+def _apply(original: Any, self: Any, grads: Any, trainable_variables: Any = None, **kwargs: Any) -> None:
+    variables = None if trainable_variables is None else list(trainable_variables)
+    _update(list(grads), variables or self._trainable_variables, lambda joined: original(self, joined, variables, **kwargs))
+
+
+def _apply_gradients(original: Any, self: Any, grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
+    pairs = list(grads_and_vars)
+    variables = [variable for _, variable in pairs]
+    _update([g for g, _ in pairs], variables, lambda joined: original(self, list(zip(joined, variables, strict=True)), *args, **kwargs))
+    return self._iterations
+
+
+def _update(gradients: list[Any], variables: list[Any], apply: Callable[[list[Any]], object]) -> None:
+    cut, rehearsal = cuts.current(), cuts.rehearsal()
+
+    def finish(joined: list[Any]) -> None:
+        if rehearsal:
+            rehearsal.gradients += [(v, g) for v, g in zip(variables, joined, strict=True) if g is not None]
+        else:
+            with cuts.in_step(None):
+                apply(joined)
+
+    if not cut:
+        finish(gradients if strategy.as_one_process() or run.world == 1 else custom_loops.join(gradients))
+    elif all(id(snapshot.backing(variable)) in cut.notes.get("joined", ()) for variable in variables):
+        finish(gradients)
+    else:
+        _join(cut, gradients, finish)
+        if not cut.may_defer_update:
+            cut.flush()
+
+
+def _join(cut: Cut, gradients: Sequence[Any], then: Callable[[list[Any]], object]) -> None:
+    joined = [g if g is None or isinstance(g, tf.IndexedSlices) else tf.convert_to_tensor(g) for g in gradients]
+    dense = [index for index, g in enumerate(joined) if isinstance(g, tf.Tensor)]
+    sparse = [index for index, g in enumerate(joined) if isinstance(g, tf.IndexedSlices)]
+    # Optimizers square and clip the slices of an embedding's gradient one by one, so they must stay slices.
+    counts = cut.counts([joined[index].indices for index in sparse]) if sparse else None
+    for number, index in enumerate(sparse):
+        own, rows = joined[index], counts[number]  # type: ignore[index]
+        values = tf.cast(collectives.concatenate(cut.weighted(own.values), rows), own.dtype)
+        joined[index] = tf.IndexedSlices(values, collectives.concatenate(own.indices, rows), own.dense_shape)
+
+    def finish(sums: list[Tensor]) -> None:
+        for index, total in zip(dense, sums, strict=True):
+            joined[index] = tf.cast(total, joined[index].dtype)
+        then(joined)
+
+    cut.add_up_later([cut.weighted(joined[index]) for index in dense], finish)
+
+
+def _gradient(original: Any, self: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
+    """A custom step may clip or mix its gradients by hand, so it must get the global ones."""
+    gradients, cut = original(self, target, sources, *args, **kwargs), cuts.current()
+    variables = tf.nest.flatten(sources)
+    if not cut or not variables or not all(map(snapshot.is_variable, variables)):
+        return gradients
+    flat = tf.nest.flatten(gradients)
+    # The gradient of a vector of losses is that of their sum.
+    if tf.is_tensor(target) and target.shape.rank and not cut.notes.get("whole_loss"):
+        flat = [g if g is None else tf.math.scalar_mul(tf.cast(cut.inverse, g.dtype), g) for g in flat]
+    if cut.at_top_level and not cut.may_defer_update:
+        _join(cut, flat, lambda joined: flat.__setitem__(slice(None), joined))
+        cut.flush()
+        cut.notes.setdefault("joined", set()).update(id(snapshot.backing(variable)) for variable in variables)
+    return tf.nest.pack_sequence_as(gradients, flat)
+
+
+def _key_traces_by_cut(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """A tf.function called inside a step holds that step's sizes and collectives, so no other may reuse its trace."""
+    key, cut = original(*args, **kwargs), cuts.current()
+    if not cut:
+        return key
+    return key._replace(context=(key.context, cut if cut.graph else (cut.rows, cut.start, cut.count)))

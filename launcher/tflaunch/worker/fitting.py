@@ -1,0 +1,229 @@
+"""One call of Keras 3's `fit`: keeping the workers together, and checkpointing at the points where that is exact."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import keras
+
+from tflaunch.worker import artifacts, clock_paths, collectives, inputs, saver
+from tflaunch.worker.catalog import Saved, catalog, describe_call
+from tflaunch.worker.exact import guard
+from tflaunch.worker.exact.feed import Source
+from tflaunch.worker.reporter import numbers
+from tflaunch.worker.resume import FitState
+from tflaunch.worker.runtime import run
+from tflaunch.worker.stepping import Stepper, model_state
+
+INPUT_BOUND = 0.3  # of the training time
+INPUT_BOUND_AFTER = 5.0  # seconds
+_HOOKS = ("on_epoch_begin", "on_train_batch_end", "on_test_begin", "on_test_batch_end", "on_epoch_end", "on_train_end")
+_BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
+
+_fits: list[Fit] = []
+_thread = threading.local()
+
+
+def active() -> Fit | None:
+    return _fits[-1] if _fits else None
+
+
+@contextmanager
+def feeding(make_source: Callable[[Any], object] | None) -> Iterator[None]:
+    """Decide what becomes of the epoch iterators that Keras makes meanwhile. None leaves them as they are."""
+    outer, _thread.make_source = getattr(_thread, "make_source", None), make_source
+    try:
+        yield
+    finally:
+        _thread.make_source = outer
+
+
+def attach(iterator: Any) -> None:
+    if make_source := getattr(_thread, "make_source", None):
+        make_source(iterator)
+
+
+class Fit:
+    def __init__(self, model: Any, arguments: dict[str, Any]) -> None:
+        self.model, self.arguments = model, arguments
+        self.number = -1  # stays so for a fit inside another's callback, which gets no checkpoints of its own
+        self.saved: Saved | None = None
+        self.callbacks: Any = None
+        self.logs: Any = {}
+        self.thread = threading.get_ident()
+        self.sources: list[Source] = []  # for training, then for validation
+        self._own: list[bool] = []
+        self._agrees_every_batch = False
+        self._began_at = 0.0
+
+    def run(self, original: Any) -> Any:
+        if _fits and _fits[-1].thread != self.thread:
+            run.refuse("two threads call fit at once, and workers could not keep them in step. Fit one model at a time")
+        with run.reporter.doing("prepare"):
+            self._prepare()
+            unsaved, initial_epoch = run.reporter.has_unsaved_steps, self.model._initial_epoch
+            _fits.append(self)
+            try:
+                with feeding(lambda iterator: self.sources.append(Source(iterator, own=self._own[bool(self.sources)]))):
+                    history = original(self.model, **self.arguments)
+            finally:
+                _fits.pop()
+                run.reporter.has_unsaved_steps = unsaved
+                saver.saver().wait()
+                if self.saved:
+                    self.model._initial_epoch = initial_epoch
+                for name in _HOOKS:
+                    vars(self.callbacks or self).pop(name, None)
+            artifacts.hand_out_logs()
+            return history
+
+    def _prepare(self) -> None:
+        arguments = self.arguments
+        given = arguments["x"], arguments["y"], arguments["sample_weight"]
+        data = guard.fingerprint_data(*given)
+        arguments["x"], own = inputs.resolve(arguments["x"], may_shard=True)
+        arguments["validation_data"], own_validation = inputs.resolve(arguments["validation_data"], may_shard=True)
+        self._own = [own, own_validation]
+        self.call = describe_call(None if own else data, arguments["initial_epoch"], arguments["epochs"])
+        fingerprints = collectives.meet(f"fit ({self.call['site']})", self.call["data"])
+        if run.world > 1 and not run.settings.training.guard:
+            run.notice("--no-guard: nothing checks that the workers have the same data and weights")
+        self._data_fingerprints = fingerprints
+        if _fits:
+            return
+        self.number, self.saved = catalog().claim(self.call)
+        if self.saved:  # the checkpoint knows better than the script's own resume logic
+            first = self.saved.content["call"]
+            self.call["initial_epoch"] = arguments["initial_epoch"] = first["initial_epoch"]
+            if not self.saved.edited:
+                self.call["epochs"] = arguments["epochs"] = first["epochs"]
+        callbacks = keras.tree.flatten(getattr(arguments["callbacks"], "callbacks", arguments["callbacks"]) or [])
+        self.paths = clock_paths.settle(self.number, callbacks, self.saved and self.saved.content["paths"])
+        artifacts.begin_fit(self.number, self.saved)
+
+    @property
+    def stepper(self) -> Stepper:
+        function = self.model.train_function
+        if not hasattr(function, "stepper"):
+            run.refuse("the model has its own train_function, which cannot be shared out. Override train_step instead")
+        return function.stepper  # type: ignore[no-any-return]
+
+    # Keras's callback list calls these. Each runs the script's callbacks through `theirs`.
+
+    def begin(self, callbacks: Any, theirs: Callable[[], None]) -> None:
+        self.callbacks, source = callbacks, self.sources[0]
+        if source.is_arrays or source.traits.races:  # other datasets are compared batch by batch
+            guard.compare_data(self._data_fingerprints)
+        if source.traits.races:
+            run.notice(
+                "random or Python steps run in parallel in the input, so values differ between runs. Each row is still "
+                "used once, but the result, also after a recovery, is only statistically equal to that of one process"
+            )
+        # Keras runs some hooks in a pool of threads, which would race with a checkpoint.
+        callbacks._async_train = callbacks._async_test = False
+        for name in _HOOKS:
+            setattr(callbacks, name, partial(getattr(self, "_" + name), getattr(callbacks, name)))
+        own_hooks = any(_is_users(getattr(callback, name)) for callback in callbacks.callbacks for name in _BATCH_HOOKS)
+        self.stepper.needs_aligning = True
+        self.state = FitState(self)
+        with run.reporter.doing("callback"):
+            theirs()
+        self._agrees_every_batch = any(collectives.share(own_hooks)) and run.world > 1
+        self.state.begin()
+        self._began_at = time.monotonic()
+
+    def _on_epoch_begin(self, theirs: Any, epoch: int, logs: Any = None) -> None:
+        source, epochs = self.sources[0], self.arguments["epochs"]
+        run.reporter.enter("callback")
+        theirs(epoch, logs)
+        self.state.begin_epoch(epoch)
+        per_epoch = source.iterator.steps_per_epoch or source.length
+        left = per_epoch and per_epoch * (epochs - epoch) - self.state.batches
+        run.reporter.plan = {"epoch": epoch + 1, "epochs": epochs, "total_steps": left and run.reporter.step + left}
+        run.reporter.has_unsaved_steps = True
+        run.reporter.enter("train")
+
+    def _on_train_batch_end(self, theirs: Any, batch: int, logs: Any = None) -> None:
+        self.logs, self.state.batches = logs, batch + 1
+        theirs(batch, logs)
+        if self._agrees_every_batch:
+            self._agree("the end of a batch")
+        self.state.cut_short = bool(self.model.stop_training)
+        self._checkpoint(self.stepper.votes, epoch_end=False)
+
+    def _on_test_begin(self, theirs: Any, logs: Any = None) -> None:
+        run.reporter.enter("callback")
+        self.state.begin_validation()
+        theirs(logs)
+
+    def _on_test_batch_end(self, theirs: Any, batch: int, logs: Any = None) -> None:
+        theirs(batch, logs)
+        stepper = getattr(self.model.test_function, "stepper", None)
+        if stepper and any(stepper.votes):
+            self._checkpoint(stepper.votes, epoch_end=False)
+
+    def _on_epoch_end(self, theirs: Any, epoch: int, logs: Any = None) -> None:
+        run.reporter.enter("callback")
+        theirs(epoch, logs)
+        votes = self._agree(f"the end of epoch {epoch + 1}")
+        self.state.end_epoch(logs)
+        if run.is_chief:
+            run.reporter.logs = None
+            run.reporter.send("epoch", fit=self.number, epoch=epoch + 1, step=run.reporter.step, metrics=numbers(logs))
+            self._note_slow_input()
+        self._checkpoint(votes, epoch_end=True)
+
+    def _on_train_end(self, theirs: Any, logs: Any = None) -> None:
+        run.reporter.enter("prepare")
+        if not self.state.was_finished:
+            guard.compare_weights(model_state(self.model)["weights"])
+            if self._can_save():
+                # Waited for: the script may act on the result, and must not then be taken back to before it.
+                saver.saver().save(self.number, self.state.capture, end=True, wait=True)
+        collectives.meet("the end of fit")
+        run.reporter.has_unsaved_steps = len(_fits) > 1
+        run.reporter.enter("script")  # a final export may take any time
+        theirs(logs=logs or self.state.epoch_logs)
+
+    def _agree(self, occasion: str) -> list[int]:
+        """A callback may stop training on one worker alone, by the clock for example."""
+        answers = collectives.meet(occasion, [bool(self.model.stop_training), saver.stop_vote()])
+        if any(stop for stop, _ in answers) and not self.model.stop_training:
+            self.model.stop_training = True
+        return [vote for _, vote in answers]
+
+    def _checkpoint(self, votes: list[int], *, epoch_end: bool) -> None:
+        if self.model.stop_training or self.number < 0:
+            return  # the end of the fit follows
+        if self._can_save() and (any(votes) or saver.saver().is_due(epoch_end=epoch_end)):
+            saver.saver().save(self.number, self.state.capture)
+        if any(votes):
+            saver.leave(votes)
+
+    def _can_save(self) -> bool:
+        loss = self.logs.get("loss") if isinstance(self.logs, dict) else None
+        if run.is_chief and loss is not None and not math.isfinite(float(loss)):
+            run.notice(
+                "the loss is NaN or infinite, so no checkpoint replaces the last good one. "
+                "A lower learning rate, gradient clipping or a look at the data may help"
+            )
+            return False
+        return self.number >= 0
+
+    def _note_slow_input(self) -> None:
+        source, spent = self.sources[0], time.monotonic() - self._began_at
+        if spent > INPUT_BOUND_AFTER and source.seconds_waited > INPUT_BOUND * spent:
+            fix = "Try prefetch, cache or num_parallel_calls"
+            if not source.own and run.world > 1:
+                fix = "Every worker reads all of it: with --input shard each reads only its part of a tf.data pipeline"
+            run.notice(f"input is the bottleneck: training waits for it more than {INPUT_BOUND:.0%} of the time. {fix}")
+
+
+def _is_users(hook: Any) -> bool:
+    return not str(getattr(hook, "__module__", "")).startswith("keras.")

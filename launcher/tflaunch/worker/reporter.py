@@ -1,0 +1,198 @@
+"""A worker's line to its agent: progress goes out, and requests to stop come in."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any, NoReturn
+
+from tflaunch import text
+from tflaunch.protocol import BEAT_INTERVAL, END_OF_OUTPUT, Message, Phase, encode
+
+LINGER = 2.0
+MAX_DETAIL = 20_000
+MAX_METRICS = 40
+
+
+def numbers(logs: Any) -> dict[str, float | None]:
+    """The scalars among some logs, as JSON can carry them."""
+    found: dict[str, float | None] = {}
+    for key, value in list(logs.items())[:MAX_METRICS] if isinstance(logs, Mapping) else ():
+        with suppress(TypeError, ValueError):
+            number = float(value)
+            found[str(key)] = float(f"{number:.7g}") if math.isfinite(number) else None
+    return found
+
+
+class Reporter:
+    def __init__(self, fd: int) -> None:
+        os.set_inheritable(fd, False)
+        self._socket = socket.socket(fileno=fd)
+        self._pid = os.getpid()
+        self._lock = threading.Lock()
+        self._released = threading.Event()
+        self._said: set[str] = set()
+        self._waiting: tuple[str | None, float] | None = None
+        self._stepped_at: float | None = None
+        self._step_time: float | None = None
+        self._ticks = 0
+        self._ending = False
+        self.secrets: list[str] = []
+        self.phase: Phase = "script"
+        self.step = 0
+        self.plan: Message = {}  # total_steps, epoch and epochs
+        self.logs: Any = None
+        self.stop_wanted = False
+        self.signalled = False
+        self.has_unsaved_steps = False  # then a stop waits for the end of a step, which all workers agree on
+
+    def start(self) -> None:
+        signal.signal(signal.SIGTERM, self._on_sigterm)
+        os.register_at_fork(after_in_child=self._in_child)
+        threading.Thread(target=self._serve, name="tflaunch-reporter", daemon=True).start()
+
+    def _in_child(self) -> None:
+        if signal.getsignal(signal.SIGTERM) == self._on_sigterm:
+            with suppress(ValueError):
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    @property
+    def is_worker(self) -> bool:
+        """False in a process that the script forked."""
+        return os.getpid() == self._pid
+
+    def send(self, type: str, **fields: Any) -> None:
+        if self.is_worker:
+            with self._lock, suppress(OSError):
+                self._socket.sendall(encode({"type": type, **fields}))
+
+    def notice(self, message: str, level: str = "warning") -> None:
+        """Said once per run, however many workers and attempts say it."""
+        if message not in self._said:
+            self._said.add(message)
+            self.send("notice", message=message, level=level)
+
+    # Progress
+
+    def enter(self, phase: Phase) -> None:
+        self.phase = phase
+        self._ticks += 1
+
+    @contextmanager
+    def doing(self, phase: Phase) -> Iterator[None]:
+        outer = self.phase
+        self.enter(phase)
+        try:
+            yield
+        finally:
+            self.enter(outer)
+
+    @contextmanager
+    def waiting(self, on: str | None) -> Iterator[None]:
+        outer, self._waiting = self._waiting, (on, time.monotonic())
+        try:
+            yield
+        finally:
+            self._waiting = outer
+
+    def tick(self) -> None:
+        self._ticks += 1
+
+    def stepped(self, logs: Any = None) -> None:
+        now = time.monotonic()
+        if self._stepped_at is not None:
+            took = now - self._stepped_at
+            self._step_time = took if self._step_time is None else 0.9 * self._step_time + 0.1 * took
+        self._stepped_at, self.logs = now, logs or self.logs
+        self.step += 1
+        self._ticks += 1
+
+    def report_progress(self) -> None:
+        on, since = self._waiting or (None, time.monotonic())
+        self.send(
+            "progress",
+            begun=True,
+            step=self.step,
+            ticks=self._ticks,
+            phase=self.phase,
+            waiting=on,
+            waited=time.monotonic() - since,
+            step_time=self._step_time and round(self._step_time, 6),
+            metrics=numbers(self.logs),
+            **self.plan,
+        )
+
+    def _serve(self) -> None:
+        with self._socket.makefile("rb", buffering=0) as orders:
+            while True:
+                self.report_progress()
+                if select.select([self._socket], [], [], BEAT_INTERVAL)[0]:
+                    self._obey(orders)
+                if self.stop_wanted and not self.has_unsaved_steps and not self._ending:
+                    self.leave_stopped(None)
+
+    def _obey(self, orders: Any) -> None:
+        line = b""
+        with suppress(OSError):
+            line = orders.readline()
+        if not line:  # the agent has gone
+            os.killpg(0, signal.SIGKILL) if os.getpgrp() == self._pid else os._exit(1)
+        elif json.loads(line)["type"] == "stop":
+            self.stop_wanted = True
+        else:
+            self._released.set()
+
+    def _on_sigterm(self, number: int, frame: Any) -> None:
+        if self.has_unsaved_steps:
+            self.stop_wanted = self.signalled = True
+        else:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    # The end
+
+    def finish(self) -> None:
+        """TensorFlow has no barrier at shutdown, and the first to leave could break the others' last collective."""
+        self._last_word("done")
+        self._released.wait(LINGER)
+
+    def leave_stopped(self, signalled: int | None) -> NoReturn:
+        self._last_word("stopped", signalled=signalled)
+        self._leave(0)
+
+    def fail(self, kind: str, message: str, detail: str = "", **facts: Any) -> NoReturn:
+        """Report an error and leave. It is not an exception, so that no script can catch it and go on."""
+        _flush()
+        message, detail = (text.mask(said, self.secrets) for said in (message, detail))
+        with suppress(OSError):
+            os.write(2, f"\n{END_OF_OUTPUT}\n{detail or message}\n".encode(errors="replace"))
+        if len(detail) > MAX_DETAIL:
+            detail = f"{detail[: MAX_DETAIL // 2]}\n[...]\n{detail[-MAX_DETAIL // 2 :]}"
+        self._last_word("error", **{"kind": kind, "message": message, "detail": detail, "victim": False, "retry": False, **facts})
+        self._leave(1)
+
+    def _last_word(self, type: str, **fields: Any) -> None:
+        self._ending = True
+        _flush()
+        self.report_progress()
+        self.send(type, **fields)
+
+    def _leave(self, code: int) -> NoReturn:
+        if self.is_worker:
+            self._released.wait(LINGER)  # the agent kills all at once, so that peers have nothing to report
+        os._exit(code)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()

@@ -1,0 +1,103 @@
+"""When to checkpoint, and writing one in the background. Only the chief writes: all workers hold the same state."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tflaunch.store import checkpoints
+from tflaunch.store.checkpoints import Position
+from tflaunch.worker import artifacts, collectives, snapshot
+from tflaunch.worker.runtime import run
+
+MIN_INTERVAL = 1.0
+MAX_INTERVAL = 600.0
+COST_FACTOR = 100  # checkpoints take a hundredth of the time
+
+
+class Saver:
+    def __init__(self) -> None:
+        self.folder = Path(run.settings.checkpoint_dir)
+        self._writer: threading.Thread | None = None
+        self._saved_at: float | None = None
+        self._saved_step = 0
+        self._cost = 0.0
+        if run.is_chief:
+            checkpoints.sweep(self.folder)
+
+    def resumed(self, step: int) -> None:
+        self._saved_step, self._saved_at = step, time.monotonic()
+
+    def is_due(self, *, epoch_end: bool) -> bool:
+        if not run.is_chief:
+            return False
+        step, (unit, count) = run.reporter.step, run.settings.training.checkpoint_every or (None, 0)
+        if unit == "epoch":
+            return epoch_end
+        if unit == "steps":
+            return step // count > self._saved_step // count
+        if step == self._saved_step or (self._writer and self._writer.is_alive()):
+            return False
+        interval = count or min(MAX_INTERVAL, max(MIN_INTERVAL, COST_FACTOR * self._cost))
+        return self._saved_at is None or time.monotonic() - self._saved_at >= interval
+
+    def save(self, fit: int, capture: Any, *, end: bool = False, wait: bool = False) -> None:
+        """`capture(packer)` gives the checkpoint's content. It runs now, and the rest in the background."""
+        if not run.is_chief:
+            return
+        self.wait()
+        began, packer = time.monotonic(), snapshot.Packer()
+        position = Position(run.reporter.step, fit, end, run.attempt)
+        content, files = capture(packer), artifacts.capture()
+        self._saved_step, self._saved_at = position.step, time.monotonic()
+        arguments = (position, content, packer.arrays, files, self._saved_at - began)
+        self._writer = threading.Thread(target=self._write, args=arguments, name="tflaunch-checkpoint")
+        self._writer.start()
+        if wait:
+            self.wait()
+
+    def wait(self) -> None:
+        if self._writer and self._writer.is_alive():
+            with run.reporter.doing("prepare"):
+                self._writer.join()
+
+    def _write(self, position: Position, content: Any, arrays: list[Any], files: Any, cost: float) -> None:
+        began = time.thread_time()
+        try:
+            for name, index in content["variables"].get("weights", []):
+                if arrays[index].dtype.is_floating and np.isnan(np.max(arrays[index]._numpy(), initial=0)):
+                    run.notice(f"{name} holds NaN, so no checkpoint replaces the last good one")
+                    return
+            layout, parts = snapshot.to_bytes(arrays)
+            with checkpoints.Draft(self.folder) as draft:
+                content.update(layout=layout, arrays=draft.add(parts), files=artifacts.store(files, draft))
+                draft.commit(position, content)
+            checkpoints.prune(self.folder, run.settings.training.checkpoint_keep)
+            self._cost = cost + time.thread_time() - began
+            run.reporter.send("checkpoint", step=position.step, name=position.name, cost=round(self._cost, 4))
+        except OSError as error:
+            run.notice(f"cannot write a checkpoint in {self.folder}: {error.strerror}. The last good one stands")
+        finally:
+            artifacts.release(files)
+
+
+@functools.cache
+def saver() -> Saver:
+    return Saver()
+
+
+def stop_vote() -> int:
+    """What this worker brings to an agreement on stopping: 0 to go on, 1 for a request, 2 for SIGTERM."""
+    return run.reporter.stop_wanted + run.reporter.signalled
+
+
+def leave(votes: list[int]) -> None:
+    """All workers have agreed to stop, and the chief has begun the checkpoint."""
+    saver().wait()
+    collectives.meet("a stop")
+    run.reporter.leave_stopped(votes.index(2) if 2 in votes else None)

@@ -1,0 +1,96 @@
+"""Checkpoints for loops that tflaunch does not run itself: behind `tflaunch.track`, and for tf-keras."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow as tf
+
+from tflaunch.worker import artifacts, collectives, custom_loops, saver, snapshot
+from tflaunch.worker.callback_state import put_back
+from tflaunch.worker.catalog import Call, catalog, describe_call
+from tflaunch.worker.reporter import numbers
+from tflaunch.worker.runtime import run
+
+
+class Loop:
+    def __init__(self, call: Call) -> None:
+        custom_loops.reports_itself = True
+        self.call, self.objects, self.count = call, dict[str, Any](), 0
+        collectives.meet(f"a tracked loop ({call['site']})")
+        self.number, self.saved = catalog().claim(call)
+        artifacts.begin_fit(self.number, self.saved)
+
+    def restore(self, objects: dict[str, Any]) -> None:
+        self.objects = objects
+        groups = self._groups()
+        if saved := self.saved:
+            snapshot.assign(saved.content["variables"], groups, saved.arrays)
+            for name, value in saved.get("plain").items():
+                put_back(objects, name, value)
+            snapshot.set_random_state(saved.get("random"))
+            self.count, run.reporter.step = saved.content["count"], saved.position.step
+            saver.saver().resumed(saved.position.step)
+            if run.is_chief:
+                run.reporter.send("resumed", step=saved.position.step, finished=saved.position.end)
+
+    def _groups(self) -> dict[str, list[Any]]:
+        return snapshot.distinct({name: _variables(name, value) for name, value in self.objects.items() if not _is_plain(value)})
+
+    def _capture(self, packer: snapshot.Packer) -> dict[str, Any]:
+        try:
+            plain = packer.value({name: value for name, value in self.objects.items() if _is_plain(value)})
+        except snapshot.NotPlain:
+            run.refuse("a list or dict given to tflaunch.track holds something other than numbers, text and arrays")
+        content = {"call": self.call, "count": self.count, "plain": plain, "variables": packer.variables(self._groups())}
+        return {**content, "random": packer.value(snapshot.random_state())}
+
+    def pause(self, logs: Any, *, epoch_end: bool, end: bool = False) -> None:
+        """A point that all workers pass, at which the tracked objects describe the loop whole."""
+        votes = collectives.meet("a point of a tracked loop", saver.stop_vote())
+        if numbers(logs).get("loss", 0) is None:
+            run.notice("the loss is NaN or infinite, so no checkpoint replaces the last good one")
+        elif end or any(votes) or saver.saver().is_due(epoch_end=epoch_end):
+            saver.saver().save(self.number, self._capture, end=end, wait=end)
+        if any(votes):
+            saver.leave(votes)
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in (list, dict) or snapshot.is_generator(value)
+
+
+def _variables(name: str, value: Any) -> list[Any]:
+    if snapshot.is_variable(value):
+        return [value]
+    if isinstance(value, tf.random.Generator):
+        return [value.state]
+    if not hasattr(value, "variables"):
+        raise TypeError(f"tflaunch.track cannot save {name}, a {type(value).__name__}. Put plain values in a dict")
+    return list(value.variables() if callable(value.variables) and not isinstance(value.variables, list) else value.variables)
+
+
+_loop: Loop | None = None
+
+
+def track(objects: dict[str, Any]) -> int:
+    global _loop
+    models = [value for value in objects.values() if getattr(value, "trainable_variables", None)]
+    for name, value in objects.items():
+        if hasattr(value, "apply_gradients") and not getattr(value, "built", getattr(value, "_built", True)):
+            if len(models) != 1:
+                raise ValueError(f"tflaunch.track needs the variables of {name}: call {name}.build(variables) first")
+            value.build(models[0].trainable_variables)
+    _loop = Loop(describe_call())
+    _loop.restore(objects)
+    return _loop.count
+
+
+def progress(metrics: dict[str, Any]) -> None:
+    custom_loops.reports_itself = True
+    run.reporter.stepped(metrics)
+    run.reporter.enter("loop")
+    if _loop:
+        _loop.count += 1
+        run.reporter.has_unsaved_steps = True
+        _loop.pause(metrics, epoch_end=False)

@@ -1,0 +1,35 @@
+import pytest
+
+pytest.register_assert_rewrite("lab")
+
+from lab import Lab  # noqa: E402
+
+
+@pytest.fixture
+def lab(tmp_path):
+    made = Lab(tmp_path)
+    yield made
+    made.close()
+
+
+@pytest.fixture
+def light(lab):
+    """For scripts without TensorFlow: a cold start does not import it for them."""
+    lab.env["TFLAUNCH_COLD_START"] = "1"
+    return lab
+
+
+@pytest.fixture(scope="module")
+def shared_lab(tmp_path_factory):
+    made = Lab(tmp_path_factory.mktemp("shared"))
+    yield made
+    made.close()
+
+
+@pytest.fixture(scope="session")
+def undisturbed(tmp_path_factory):
+    """The folder of a run of `trainer.py` on two workers in which nothing went wrong."""
+    made = Lab(tmp_path_factory.mktemp("undisturbed"))
+    made.run("up", "-n", 2, made.copy("trainer.py"))
+    yield made.project
+    made.close()

@@ -1,0 +1,71 @@
+"""N workers against stock Keras in one process, over every case in `scripts/cases.py`."""
+
+import ast
+import sys
+
+import numpy as np
+import pytest
+from lab import SCRIPTS, largest_gap
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("exact"), pytest.mark.timeout(1500)]
+
+BOUND = 1e-5
+
+
+def case_names():
+    """Read from the source, since importing it would load TensorFlow into the test."""
+    for node in ast.parse((SCRIPTS / "cases.py").read_text()).body:
+        for decorator in getattr(node, "decorator_list", []):
+            yield from [f"{node.name}_{word.arg}" for word in decorator.keywords] if isinstance(decorator, ast.Call) else [node.name]
+    yield from (f"random_model_{number}" for number in range(8))
+
+
+@pytest.fixture(scope="module")
+def results(shared_lab):
+    script = shared_lab.copy("cases.py")
+    reference = shared_lab.start(script, "1", program=sys.executable)
+    outputs = {workers: shared_lab.run("up", "-n", workers, "--max-restarts", 0, script, workers) for workers in (2, 3)}
+    shared_lab.finish(reference)
+    return shared_lab.project, outputs
+
+
+@pytest.mark.parametrize("workers", [2, 3])
+@pytest.mark.parametrize("case", list(case_names()))
+def test_every_worker_has_the_single_process_answer(results, case, workers):
+    folder, _ = results
+    expected = dict(np.load(folder / f"1/{case}-0.npz"))
+    for rank in range(workers):
+        found = dict(np.load(folder / f"{workers}/{case}-{rank}.npz"))
+        assert found.keys() == expected.keys()
+        for key, value in expected.items():
+            # Weights have the absolute bound. A summed loss can be so large that float32 cannot resolve it.
+            np.testing.assert_allclose(found[key], value, atol=BOUND, rtol=1e-6 if "history" in key else 0, err_msg=key)
+        assert largest_gap(found, folder / f"{workers}/{case}-0.npz") == 0
+
+
+def test_exact_cases_draw_no_other_warnings(results):
+    warnings = [line for output in results[1].values() for line in output.splitlines() if "tflaunch: warning" in line]
+    assert [line for line in warnings if not any(known in line for known in ("train_on_batch", "in parallel", "stateful ops"))] == []
+
+
+@pytest.mark.parametrize(
+    ("correction", "case"),
+    [
+        ("plain_variables", "strategy_mwms"),
+        ("row_weights", "arrays"),
+        ("gradients", "optimizer_clipnorm"),
+        ("losses", "masked_mean"),
+        ("metrics", "class_weights"),
+        ("batch_norm", "batch_norm"),
+        ("random_draws", "dropout_plain"),
+    ],
+)
+def test_each_correction_is_needed(results, lab, correction, case):
+    off = ("--env", f"TFLAUNCH_DISABLE_CORRECTIONS={correction}", "--no-guard", "--no-gradient-check")
+    process = lab.start("up", "-n", 2, "--max-restarts", 0, "--hang-timeout", "2s", *off, lab.copy("cases.py"), "out", case)
+    output = process.communicate()[0]
+    assert f"{correction} is switched off" in output
+    if correction == "plain_variables":
+        assert process.returncode == 1
+    else:
+        assert largest_gap(lab.project / f"out/{case}-0.npz", results[0] / f"1/{case}-0.npz") > 100 * BOUND

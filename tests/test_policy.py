@@ -1,0 +1,258 @@
+"""The policy, replayed against a fake clock."""
+
+import copy
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tflaunch.supervisor.policy import decide
+from tflaunch.supervisor.state import Connect, Host, Launch, Limits, Record, Send, State
+
+
+class Replay:
+    """Stands in for the loop and for agents that answer at once."""
+
+    def __init__(self, workers=2, hosts=("a",), spares=(), **limits):
+        table = {name: Host(spare=True) if name in spares else Host() for name in (*hosts, *spares)}
+        self.state = State(Limits(**limits), workers, table)
+        self.now, self.actions, self.rows, self.dead = 0.0, [], {}, set()
+        self.send("begin")
+
+    def send(self, type, **fields):
+        before = copy.deepcopy(self.state)
+        old = self.state
+        self.state, actions = decide(old, {"type": type, **fields}, self.now)
+        assert old == before, "the policy changed its input"
+        self.actions += actions
+        for action in actions:
+            match action:
+                case Launch():
+                    self.rows = {}
+                case Connect(host) if host in self.dead:
+                    self.send("lost", host=host, reason="no route")
+                case Connect(host):
+                    self.send("ready", host=host, slots=1)
+                case Send(host, {"type": "clear"}) if host not in self.dead:
+                    self.send("cleared", host=host)
+                case Send(_, {"type": "stack", "rank": rank}):
+                    self.send("stack", rank=rank, stack="the stack")
+
+    def report(self, *ranks, **fields):
+        for rank in ranks:
+            row = self.rows.setdefault(rank, {"rank": rank, "attempt": self.state.attempt, "active": False, "ticks": 0})
+            row.update(fields, ticks=row["ticks"] + 1)
+        self.wait(0.25)
+
+    def wait(self, seconds):
+        for _ in range(int(seconds * 4)):
+            self.now += 0.25
+            for name, host in self.state.hosts.items():
+                if host.status == "up" and name not in self.dead:
+                    self.send("beat", host=name, workers=list(self.rows.values()))
+            self.send("tick")
+
+    def error(self, rank, message="boom", *, victim=False, retry=True):
+        self.send("error", rank=rank, kind="exception", message=message, detail="", victim=victim, retry=retry)
+
+    def records(self, type):
+        return [action.fields for action in self.actions if isinstance(action, Record) and action.type == type]
+
+    @property
+    def failures(self):
+        return [(failure["rank"], failure["kind"]) for failure in self.records("failure")]
+
+    @property
+    def launches(self):
+        return [action.hosts for action in self.actions if isinstance(action, Launch)]
+
+    @property
+    def outcome(self):
+        return self.state.outcome.state if self.state.phase == "ended" else None
+
+
+def test_a_run_succeeds_when_all_workers_have_left():
+    run = Replay()
+    run.send("done", rank=0)
+    run.send("exited", rank=0, code=0)
+    run.wait(900)  # a long export on the other
+    run.send("done", rank=1)
+    assert run.outcome is None
+    run.send("exited", rank=1, code=-11)  # a crash while the interpreter shuts down loses nothing
+    assert (run.outcome, run.failures) == ("succeeded", [])
+
+
+def test_the_culprit_is_named_though_its_victim_speaks_first():
+    run = Replay()
+    run.error(0, "Collective ops is aborted", victim=True)
+    run.wait(1)
+    run.send("exited", rank=1, code=-9)
+    assert (run.failures, len(run.launches)) == ([(1, "killed")], 2)
+
+
+def test_events_of_an_earlier_attempt_are_ignored():
+    run = Replay()
+    run.send("exited", rank=1, code=-9, attempt=0)
+    run.send("exited", rank=0, code=1, attempt=0)
+    assert run.failures == [(1, "killed")]
+
+
+@pytest.mark.parametrize("victim_notices", [True, False])
+def test_an_early_exit_is_blamed(victim_notices):
+    run = Replay()
+    run.send("exited", rank=1, code=0)
+    run.error(0, victim=True) if victim_notices else run.report(0, waiting="peers", waited=5)
+    run.wait(3)
+    assert run.failures == [(1, "exit")]
+
+
+def test_the_kernels_oom_kill_is_told_from_a_kill():
+    run = Replay()
+    run.send("exited", rank=0, code=-9, oom=True, peak=3 * 2**30)
+    assert run.failures == [(0, "oom")]
+    assert "peak 3.0 GiB" in run.records("failure")[0]["message"]
+
+
+@pytest.mark.parametrize(
+    ("error", "kind", "advice", "outcome"),
+    [
+        ("No registered 'Add' OpKernel for 'GPU' devices compatible with node {{node CollectiveReduceV2}}", "exception", "--gpus none", "failed"),
+        ("UnknownError: Could not start gRPC server", "startup", "took its port", None),
+        ("ResourceExhaustedError: OOM when allocating tensor", "oom", "batch size", None),
+    ],
+)
+def test_known_errors_are_explained(error, kind, advice, outcome):
+    run = Replay()
+    run.error(1, error)
+    assert (run.failures, run.outcome) == ([(1, kind)], outcome)
+    assert advice in run.records("failure")[0]["message"]
+
+
+def test_the_worker_that_does_not_wait_is_the_hung_one():
+    run = Replay(workers=3)
+    run.report(0, 2, phase="train", step=5, waiting="step")
+    run.report(1, phase="train", step=5, waiting=None)
+    run.wait(59)
+    assert run.failures == []
+    run.wait(2)
+    assert run.failures == [(1, "hang")]
+    assert run.records("failure")[0]["detail"] == "the stack"
+
+
+def test_the_timeout_follows_the_step_time():
+    run = Replay()
+    for step in range(3):
+        run.report(0, 1, phase="train", step=step)
+        run.wait(30)
+    run.wait(250)
+    assert run.failures == []
+    run.wait(30)
+    assert run.failures == [(0, "hang")]
+
+
+@pytest.mark.parametrize(
+    ("own", "peer_waits", "patience"),
+    [
+        ({"phase": "script"}, False, None),
+        ({"phase": "script", "active": True}, True, None),
+        ({"phase": "script"}, True, 50),
+        ({"phase": "prepare", "active": True}, True, None),
+        ({"phase": "prepare"}, True, 50),
+        ({"phase": "callback", "active": True}, True, 50),
+        ({"phase": "callback"}, False, 50),
+        ({"phase": "callback"}, True, 5),
+        ({"phase": "loop"}, False, None),
+        ({"phase": "loop"}, True, 5),
+    ],
+)
+def test_slow_is_not_hung(own, peer_waits, patience):
+    run = Replay(hang_timeout=5)
+    run.report(0, **{**own, "waiting": "peers" if peer_waits else None})
+    run.report(1, **own)
+    run.wait((patience or 200) - 1)
+    assert run.failures == []
+    run.wait(2)
+    assert len(run.failures) == (patience is not None)
+
+
+def test_a_peer_that_never_joins_is_a_startup_failure():
+    run = Replay(hang_timeout=1)
+    run.report(0, phase="prepare", waiting="peers")
+    run.wait(11)
+    assert run.failures == [(1, "startup")]
+
+
+def test_attempts_back_off_and_stop_without_progress():
+    run, gaps = Replay(), []
+    while not run.outcome:
+        run.send("exited", rank=0, code=-9)
+        failed_at = run.now
+        while run.state.phase == "waiting":
+            run.wait(0.25)
+        gaps.append(run.now - failed_at)
+    assert (gaps[:-1], run.outcome) == ([0, 0.5, 1, 2, 4], "failed")
+
+
+def test_failures_with_progress_between_them_never_use_up_the_default():
+    run = Replay()
+    for step in range(1, 30):
+        run.report(0, 1, step=step)
+        run.error(1)
+    assert (run.outcome, len(run.launches), run.now) == (None, 30, 29 * 0.25)
+
+
+def test_the_same_error_at_the_same_step_ends_the_run():
+    run = Replay(max_restarts=50)
+    while not run.outcome:
+        run.report(0, 1, step=40)
+        run.error(1, f"bad row at 0x{run.state.attempt:x}")
+        run.wait(2)
+    assert (len(run.launches), run.outcome) == (3, "failed")
+
+
+def test_a_stop_waits_for_the_checkpoint_and_a_second_does_not():
+    for second in ({"type": "stopped", "signalled": None}, {"type": "stop", "force": True}):
+        run = Replay()
+        run.send("stop")
+        run.wait(5)
+        assert run.outcome is None
+        run.send(**second)
+        assert (run.outcome, run.failures) == ("stopped", [])
+
+
+def test_a_stop_does_not_wait_for_ever():
+    run = Replay()
+    run.send("stop")
+    run.wait(31)
+    assert run.outcome == "stopped"
+
+
+def test_scaling_is_no_restart():
+    run = Replay(max_restarts=0)
+    run.send("scale", workers=3)
+    run.send("stopped", signalled=None)
+    assert (list(map(len, run.launches)), run.failures) == ([2, 3], [])
+    assert [attempt["restart"] for attempt in run.records("attempt")] == [False, False]
+
+
+EVENTS = st.one_of(
+    st.builds(dict, type=st.just("exited"), rank=st.integers(0, 1), code=st.sampled_from([0, 1, -9])),
+    st.builds(dict, type=st.sampled_from(["done", "frozen"]), rank=st.integers(0, 1)),
+    st.builds(dict, type=st.just("stopped"), signalled=st.sampled_from([None, 1])),
+    st.builds(dict, type=st.just("lost"), host=st.sampled_from("ab"), reason=st.just("gone")),
+    st.builds(dict, type=st.just("stop"), force=st.booleans()),
+    st.builds(dict, type=st.just("scale"), workers=st.integers(2, 3)),
+    st.sampled_from([0.5, 3]),
+)
+
+
+@settings(derandomize=True, max_examples=200, deadline=None, database=None)
+@given(st.lists(EVENTS, max_size=12))
+def test_any_events_give_one_failure_per_attempt_and_a_stop_ends_the_run(events):
+    run = Replay(hosts="ab", max_restarts=3)
+    for event in events:
+        run.send(**event) if isinstance(event, dict) else run.wait(event)
+    run.send("stop", force=True)
+    attempts = [failure["attempt"] for failure in run.records("failure")]
+    assert len(attempts) == len(set(attempts)) and run.state.restarts <= 3
+    assert run.outcome

@@ -1,0 +1,149 @@
+"""Real workers under real failures. The result must equal that of an undisturbed run, bit for bit."""
+
+import os
+import signal
+from collections import Counter
+
+import pytest
+from lab import largest_gap, until
+from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
+from tensorboard.compat.proto.event_pb2 import Event
+
+from tflaunch.store import checkpoints
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("recovery")]
+
+EVERY = ("--checkpoint-every", "3steps")
+
+
+def assert_same(lab, undisturbed, ranks=(0, 1), tolerance=0):
+    for rank in ranks:
+        assert largest_gap(lab.project / f"result-{rank}.npz", undisturbed / "result-0.npz") <= tolerance
+    logged = Counter(
+        event.step
+        for path in lab.project.glob("board/train/events.*")
+        for event in map(Event.FromString, RawEventFileLoader(str(path)).Load())
+        for value in event.summary.value
+        if value.tag == "epoch_loss"
+    )
+    assert logged == Counter(range(8))
+    lab.assert_no_processes()
+
+
+def failures(lab):
+    return [(failure["rank"], failure["kind"]) for failure in lab.status()["failures"]]
+
+
+def hold(lab, *options, at=25):
+    """Start a run and let it reach a step in mid-epoch, where it waits for the file `go`."""
+    watcher = lab.start("up", "-n", 2, *options, lab.copy("trainer.py"), f"0:*:{at}:hold")
+    until((lab.project / "holding-0").exists)
+    return watcher
+
+
+def stop_held(lab, request):
+    """A stop needs the end of a step, so let the workers go on once they have heard of it."""
+    process = request()
+    lab.wait_for("notice", lambda event: event["level"] == "info")
+    seen = len(lab.events("progress"))
+    until(lambda: len(lab.events("progress")) > seen + 2)
+    lab.write("go", "")
+    return process
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_killed_worker_costs_nothing(lab, undisturbed, rank):
+    watcher = hold(lab, *EVERY)
+    lab.wait_for("checkpoint", lambda event: event["step"] == 24)
+    os.kill(lab.status()["workers"][rank]["pid"], signal.SIGKILL)
+    output = lab.finish(watcher)
+    assert failures(lab) == [(rank, "killed")]
+    assert [event["step"] for event in lab.events("resumed")] == [24]
+    assert output.count("Epoch 1/8") == output.count("the script is done") == 1
+    assert len(checkpoints.scan(lab.folder() / "checkpoints")) == 3
+    assert_same(lab, undisturbed)
+
+
+def test_every_kind_of_failure_is_named_and_survived(lab, undisturbed):
+    faults = {
+        "1:start:raise": "exception",
+        "0:1:segv": "killed",
+        "1:10:oom": "oom",
+        "1:14:exit": "exit",
+        "0:20:vanish": "exit",
+        "1:validation:kill": "killed",
+        "0:epoch_end:raise": "exception",
+        "1:44:freeze": "hang",
+        "1:55:hang": "hang",
+        "0:66:term": "killed",
+        "1:80:kill": "killed",
+        "0:end:kill": "killed",
+    }
+    plan = [f"{attempt}:{fault}" for attempt, fault in enumerate(faults)]
+    output = lab.run("up", "-n", 2, "--hang-timeout", "4s", *EVERY, lab.copy("trainer.py"), *plan)
+    assert failures(lab) == [(int(fault[0]), kind) for fault, kind in faults.items()]
+    assert "stuck_in_python" in lab.status()["failures"][8]["detail"]
+    assert "ollective" not in output
+    resumed = {event["attempt"]: event for event in lab.events("resumed")}
+    assert resumed[10]["step"] in (67, 68), "SIGTERM loses no step"
+    assert resumed[12]["finished"]
+    assert_same(lab, undisturbed)
+
+
+def test_slow_is_not_hung(lab, undisturbed):
+    plan = ["0:1:start:slow", "0:0:end:slow"]
+    lab.run("up", "-n", 2, "--hang-timeout", "3s", lab.copy("trainer.py"), *plan)
+    assert failures(lab) == []
+    assert_same(lab, undisturbed)
+
+
+def test_restart_continues_a_mended_script(lab, undisturbed):
+    source = (lab.project / lab.copy("trainer.py")).read_text()
+    lab.write("trainer.py", source.replace("        reach(self.steps)", "        assert self.steps < 35 or RANK == '0', 'broken'"))
+    output = lab.run("up", "-n", 2, *EVERY, "trainer.py", code=1)
+    assert output.count("Traceback") == 1 and "ollective" not in output
+    assert failures(lab) == [(1, "exception")] * 3
+    lab.assert_no_processes()
+    lab.write("trainer.py", source.replace("Dense(12", "Dense(13"))
+    assert "no longer fits the model: sequential/dense/kernel" in lab.run("restart", code=1)
+    lab.write("trainer.py", source)
+    assert "Epoch 1/8" not in lab.run("restart")
+    assert lab.events("resumed")[-1]["step"] == 33
+    assert_same(lab, undisturbed)
+
+
+def test_ctrl_c_loses_no_step_and_another_size_continues(lab, undisturbed):
+    watcher = hold(lab, "--checkpoint-every", "1h")
+    stop_held(lab, lambda: watcher.send_signal(signal.SIGINT))
+    lab.finish(watcher, code=130)
+    lab.assert_no_processes()
+    status = lab.status()
+    assert status["checkpoint_step"] == status["step"] == 26
+    lab.run("restart", "--workers", 1)
+    assert_same(lab, undisturbed, ranks=[0], tolerance=1e-5)
+
+
+def test_scale_loses_no_step(lab, undisturbed):
+    watcher = hold(lab, "--name", "grow", "--checkpoint-every", "1h")
+    lab.finish(stop_held(lab, lambda: lab.start("scale", "grow", "--workers", 3)))
+    lab.finish(watcher)
+    assert ([event["step"] for event in lab.events("resumed")], lab.status()["restarts"]) == ([26], 0)
+    assert_same(lab, undisturbed, ranks=[0, 1, 2], tolerance=1e-5)
+
+
+def test_damaged_checkpoints_are_skipped_and_never_silently(lab, undisturbed):
+    watcher = hold(lab, *EVERY)
+    lab.wait_for("checkpoint", lambda event: event["step"] == 24)
+    os.kill(lab.status()["supervisor_pid"], signal.SIGKILL)
+    lab.finish(watcher, code=1)
+    lab.assert_no_processes()
+    folder = lab.folder() / "checkpoints"
+    arrays = [folder / p.name / checkpoints.read_manifest(folder / p.name)["arrays"] for p in checkpoints.scan(folder)]
+    intact = arrays[0].read_bytes()
+    for path in arrays:
+        path.write_bytes(path.read_bytes()[::-1])
+    assert "--fresh" in lab.run("restart", code=1)
+    arrays[0].write_bytes(intact)
+    assert "skipped the damaged checkpoint step-000000024" in lab.run("restart")
+    assert [event["step"] for event in lab.events("resumed")] == [18]
+    assert_same(lab, undisturbed)

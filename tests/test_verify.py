@@ -1,0 +1,45 @@
+import pytest
+
+pytestmark = pytest.mark.slow
+
+CNN = """
+    import shutil
+    shutil.rmtree("out")
+    os.makedirs("out")
+    images = np.random.default_rng(0).random((150, 16, 16, 3), "float32")
+    model = keras.Sequential([
+        keras.Input((16, 16, 3)), keras.layers.Conv2D(16, 3), keras.layers.BatchNormalization(), keras.layers.ReLU(),
+        keras.layers.MaxPooling2D(), keras.layers.Flatten(), keras.layers.Dropout(0.2), keras.layers.Dense(3),
+    ])
+    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    writers = [keras.callbacks.ModelCheckpoint("out/model.keras"), keras.callbacks.CSVLogger("out/log.csv")]
+    model.fit(images, np.arange(150) % 3, epochs=1000, callbacks=[*writers, keras.callbacks.TensorBoard("out")])
+"""
+
+
+def test_a_sound_cnn_passes_at_its_own_floor_and_no_file_is_touched(lab):
+    for name in ("out/model.keras", "out/log.csv"):
+        lab.write(name, "precious")
+    output = lab.run("verify", lab.script(CNN))
+    assert "within the model's own rounding floor" in output and "conv2d/kernel" in output
+    assert [path.read_text() for path in (lab.project / "out").iterdir()] == ["precious"] * 2
+    assert not lab.home.exists()
+    lab.assert_no_processes()
+
+
+def test_a_missing_correction_is_found_with_its_step(lab):
+    script = lab.script("net().fit(X, Y, batch_size=8, epochs=9)")
+    assert "within 1e-05" in lab.run("verify", "--workers", 3, script)
+    off = ("--env", "TFLAUNCH_DISABLE_CORRECTIONS=row_weights", "--no-gradient-check")
+    assert "first part at step 6" in lab.run("verify", *off, script, code=1)
+
+
+@pytest.mark.parametrize(
+    ("source", "explanation"),
+    [
+        ("net().fit(X, Y, batch_size=4 * tf.distribute.get_strategy().num_replicas_in_sync)", "replica count"),
+        ("keras.utils.set_random_seed(os.getpid()); net().fit(X, Y)", "does not repeat"),
+    ],
+)
+def test_other_causes_are_explained(lab, source, explanation):
+    assert explanation in lab.run("verify", lab.script(source), code=1)
