@@ -8,7 +8,8 @@ workers: 2
 #   TF_FOLDER: output     # where the example workloads write
 
 # recovery:
-#   max_restarts: 5       # automatic restarts before the run fails
+#   max_restarts: 5       # in all; by default any number, while they make progress
+#   hang_timeout: 5m      # by default from the step time, and at least 60s
 
 # checkpoint:
 #   every: 30s            # or 100steps, or epoch; by default chosen from the measured cost of a checkpoint

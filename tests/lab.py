@@ -98,7 +98,9 @@ class Lab:
 
     def wait_for(self, type, condition=lambda event: True):
         def found():
-            ended = [event for event in self.events("state")[-1:] if event["state"] in ("failed", "succeeded", "stopped")]
+            ended = [
+                event for event in self.events("state")[-1:] if event["state"] in ("failed", "succeeded", "stopped")
+            ]
             event = next(filter(condition, self.events(type)), None)
             restarted = ended and self.events("supervisor")[-1]["time"] >= ended[0]["time"]
             assert event or not ended or restarted, f"the run ended before {type}: {self.events('failure')}"

@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+
 from lab import SCRIPTS, largest_gap
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("exact"), pytest.mark.timeout(1500)]
@@ -16,7 +17,11 @@ def case_names():
     """Read from the source, since importing it would load TensorFlow into the test."""
     for node in ast.parse((SCRIPTS / "cases.py").read_text()).body:
         for decorator in getattr(node, "decorator_list", []):
-            yield from [f"{node.name}_{word.arg}" for word in decorator.keywords] if isinstance(decorator, ast.Call) else [node.name]
+            yield from (
+                [f"{node.name}_{word.arg}" for word in decorator.keywords]
+                if isinstance(decorator, ast.Call)
+                else [node.name]
+            )
     yield from (f"random_model_{number}" for number in range(8))
 
 
@@ -45,7 +50,11 @@ def test_every_worker_has_the_single_process_answer(results, case, workers):
 
 def test_exact_cases_draw_no_other_warnings(results):
     warnings = [line for output in results[1].values() for line in output.splitlines() if "tflaunch: warning" in line]
-    assert [line for line in warnings if not any(known in line for known in ("train_on_batch", "in parallel", "stateful ops"))] == []
+    assert [
+        line
+        for line in warnings
+        if not any(known in line for known in ("train_on_batch", "in parallel", "stateful ops"))
+    ] == []
 
 
 @pytest.mark.parametrize(
@@ -62,10 +71,30 @@ def test_exact_cases_draw_no_other_warnings(results):
 )
 def test_each_correction_is_needed(results, lab, correction, case):
     off = ("--env", f"TFLAUNCH_DISABLE_CORRECTIONS={correction}", "--no-guard", "--no-gradient-check")
-    process = lab.start("up", "-n", 2, "--max-restarts", 0, "--hang-timeout", "2s", *off, lab.copy("cases.py"), "out", case)
+    process = lab.start(
+        "up", "-n", 2, "--max-restarts", 0, "--hang-timeout", "2s", *off, lab.copy("cases.py"), "out", case
+    )
     output = process.communicate()[0]
     assert f"{correction} is switched off" in output
     if correction == "plain_variables":
         assert process.returncode == 1
     else:
         assert largest_gap(lab.project / f"out/{case}-0.npz", results[0] / f"1/{case}-0.npz") > 100 * BOUND
+
+
+@pytest.mark.parametrize(
+    "cases",
+    [
+        ["dataset", "dataset_of_unknown_length", "dataset_repeated", "dataset_padded", "py_dataset_plain", "generator"],
+        ["frozen_then_tuned", "gan", "subclassed", "decisions", "compiled_steps_per_execution", "compiled_eagerly"],
+    ],
+    ids=["inputs", "models"],
+)
+def test_a_kill_in_every_fit_changes_no_bit(results, lab, cases):
+    lab.run(
+        "up", "-n", 2, "--checkpoint-every", "1steps", "--env", "KILL_EACH_FIT=1", lab.copy("cases.py"), "out", *cases
+    )
+    assert lab.status()["restarts"] == len(list(lab.project.glob("killed-*"))) >= len(cases)
+    assert not [notice for notice in lab.status()["notices"] if "checkpoint" in notice or "twice" in notice]
+    gaps = {case: largest_gap(lab.project / f"out/{case}-1.npz", results[0] / f"2/{case}-0.npz") for case in cases}
+    assert gaps == dict.fromkeys(cases, 0)

@@ -9,6 +9,7 @@ import zipfile
 
 import h5py
 import pytest
+
 from lab import ROOT, largest_gap
 
 pytestmark = pytest.mark.slow
@@ -19,7 +20,9 @@ SCRIPT = ROOT / "workloads/ionosphere.py"
 def weights(path):
     found = {}
     with zipfile.ZipFile(path) as archive, h5py.File(archive.open("model.weights.h5")) as file:
-        file["layers"].visititems(lambda name, item: found.update({name: item[()]}) if isinstance(item, h5py.Dataset) else None)
+        file["layers"].visititems(
+            lambda name, item: found.update({name: item[()]}) if isinstance(item, h5py.Dataset) else None
+        )
     return found
 
 
@@ -28,7 +31,9 @@ def test_two_workers_and_one_reach_the_weights_of_plain_python(lab):
     for workers in (2, 1):
         output = lab.run("up", "--workers", workers, SCRIPT, "--epochs", 5)
         folder = lab.home / f"runs/ionosphere-{3 - workers}"
-        assert largest_gap(weights(folder / "ionosphere.keras"), weights(lab.project / "output/ionosphere.keras")) < 1e-5
+        assert (
+            largest_gap(weights(folder / "ionosphere.keras"), weights(lab.project / "output/ionosphere.keras")) < 1e-5
+        )
         assert output.count(last_line) == 1 and "warning" not in output and "cpu_feature_guard" not in output
         assert len(list(folder.glob("tensorboard/train/events.*"))) == 1
 
@@ -41,7 +46,9 @@ def test_two_workers_reach_the_papers_accuracy(lab):
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_package_runs_its_example(lab, tmp_path, source):
     if source == "wheel":
-        subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path / "dist", ROOT], check=True, capture_output=True)
+        subprocess.run(
+            [sys.executable, "-m", "build", "--outdir", tmp_path / "dist", ROOT], check=True, capture_output=True
+        )
     wanted = next(tmp_path.glob("dist/*.whl")) if source == "wheel" else f"git+file://{ROOT}"
     venv.create(tmp_path / "env")
     python = tmp_path / "env/bin/python"
@@ -54,5 +61,7 @@ def test_an_installed_package_runs_its_example(lab, tmp_path, source):
     (lab.project / "demo/cluster.yaml").write_text("# mine")
     lab.run("init", "demo", program=tflaunch)
     assert (lab.project / "demo/cluster.yaml").read_text() == "# mine"
-    output = lab.run("up", "--workers", 2, "workloads/ionosphere.py", "--epochs", 1, program=tflaunch, cwd=lab.project / "demo")
+    output = lab.run(
+        "up", "--workers", 2, "workloads/ionosphere.py", "--epochs", 1, program=tflaunch, cwd=lab.project / "demo"
+    )
     assert "test_accuracy=" in output

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+
 from lab import is_alive, until
 
 SLEEPER = """
@@ -104,7 +105,9 @@ def test_a_stop_leaves_no_process(light, how):
 
 
 def test_a_raw_worker_that_ignores_sigterm_is_stopped(light):
-    script = light.write("deaf.py", "import signal, time; signal.signal(15, signal.SIG_IGN); open('up', 'w'); time.sleep(999)")
+    script = light.write(
+        "deaf.py", "import signal, time; signal.signal(15, signal.SIG_IGN); open('up', 'w'); time.sleep(999)"
+    )
     light.run("up", "--raw", "--detach", script)
     until((light.project / "up").exists)
     light.run("down")
@@ -132,7 +135,9 @@ def test_no_worker_outlives_a_killed_supervisor(light):
     assert (light.status()["state"], light.status()["attempt"]) == ("succeeded", 1)
 
 
-@pytest.mark.parametrize(("level", "number", "kind"), [(1, 9, "killed"), (2, 9, "host_lost"), (2, signal.SIGSTOP, "host_lost")])
+@pytest.mark.parametrize(
+    ("level", "number", "kind"), [(1, 9, "killed"), (2, 9, "host_lost"), (2, signal.SIGSTOP, "host_lost")]
+)
 def test_a_lost_fork_server_or_agent_is_replaced(light, level, number, kind):
     watcher = start_sleepers(light)
     old = [worker["pid"] for worker in light.status()["workers"]]
@@ -163,7 +168,10 @@ def test_runs_started_together_do_not_collide(light):
 def test_restarts_stop_at_the_budget(light):
     script = light.write("die.py", "import os; os.environ['TFLAUNCH_RANK'] == '1' and os.kill(os.getpid(), 9)")
     assert "--max-restarts 1" in light.run("up", "-n", 2, "--max-restarts", 1, script, code=1)
-    assert [(f["attempt"], f["rank"], f["kind"]) for f in light.status()["failures"]] == [(0, 1, "killed"), (1, 1, "killed")]
+    assert [(f["attempt"], f["rank"], f["kind"]) for f in light.status()["failures"]] == [
+        (0, 1, "killed"),
+        (1, 1, "killed"),
+    ]
     light.assert_no_processes()
 
 

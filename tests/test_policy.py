@@ -116,7 +116,12 @@ def test_the_kernels_oom_kill_is_told_from_a_kill():
 @pytest.mark.parametrize(
     ("error", "kind", "advice", "outcome"),
     [
-        ("No registered 'Add' OpKernel for 'GPU' devices compatible with node {{node CollectiveReduceV2}}", "exception", "--gpus none", "failed"),
+        (
+            "No registered 'Add' OpKernel for 'GPU' devices compatible with node {{node CollectiveReduceV2}}",
+            "exception",
+            "--gpus none",
+            "failed",
+        ),
         ("UnknownError: Could not start gRPC server", "startup", "took its port", None),
         ("ResourceExhaustedError: OOM when allocating tensor", "oom", "batch size", None),
     ],

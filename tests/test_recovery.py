@@ -5,10 +5,10 @@ import signal
 from collections import Counter
 
 import pytest
-from lab import largest_gap, until
 from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
 from tensorboard.compat.proto.event_pb2 import Event
 
+from lab import ROOT, largest_gap, need, until
 from tflaunch.store import checkpoints
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("recovery")]
@@ -99,7 +99,10 @@ def test_slow_is_not_hung(lab, undisturbed):
 
 def test_restart_continues_a_mended_script(lab, undisturbed):
     source = (lab.project / lab.copy("trainer.py")).read_text()
-    lab.write("trainer.py", source.replace("        reach(self.steps)", "        assert self.steps < 35 or RANK == '0', 'broken'"))
+    lab.write(
+        "trainer.py",
+        source.replace("        reach(self.steps)", "        assert self.steps < 35 or RANK == '0', 'broken'"),
+    )
     output = lab.run("up", "-n", 2, *EVERY, "trainer.py", code=1)
     assert output.count("Traceback") == 1 and "ollective" not in output
     assert failures(lab) == [(1, "exception")] * 3
@@ -147,3 +150,61 @@ def test_damaged_checkpoints_are_skipped_and_never_silently(lab, undisturbed):
     assert "skipped the damaged checkpoint step-000000024" in lab.run("restart")
     assert [event["step"] for event in lab.events("resumed")] == [18]
     assert_same(lab, undisturbed)
+
+
+def test_a_script_with_resume_logic_of_its_own_is_not_resumed_twice(lab):
+    script = lab.script(
+        """
+        keras.utils.set_random_seed(0)
+        kill, epochs = KillAt(9, 21), []
+        note = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, _: RANK == 0 and print(epoch, file=open("epoch", "w")))
+        first, start = net(), int(open("epoch").read()) + 1 if os.path.exists("epoch") else 0
+        history = first.fit(X, Y, batch_size=12, epochs=4, initial_epoch=start, callbacks=[note, kill], verbose=0)
+        second = net()
+        second.fit(X, first.predict(X), batch_size=12, epochs=3, callbacks=[keras.callbacks.BackupAndRestore("backup"), kill], verbose=0)
+        save(first.get_weights(), second.get_weights(), history.history, second.optimizer.iterations.numpy())
+        """
+    )
+    lab.python(script)
+    (lab.project / "epoch").unlink()
+    lab.run("up", "-n", 2, "--checkpoint-every", "2steps", script)
+    assert lab.status()["restarts"] == 2 and lab.gap() < 1e-5
+
+
+def test_nan_and_a_full_disk_leave_the_last_good_checkpoint(lab):
+    need(os.geteuid() == 0, "root, to mount a small disk")
+    script = lab.script(
+        """
+        import contextlib, glob, shutil
+        class Meddle(keras.callbacks.Callback):
+            unsaved = object()
+            def on_epoch_begin(self, epoch, logs=None):
+                self.helper = Meddle.unsaved
+                if epoch == 2 and RANK == 0:
+                    while not glob.glob("disk/*/step-000000004*"):
+                        time.sleep(0.01)
+                    with contextlib.suppress(OSError), open("disk/filler", "wb", buffering=0) as file:
+                        while file.write(bytes(4096)):
+                            pass
+                if epoch == 4:
+                    self.model.set_weights([weight * np.nan for weight in self.model.get_weights()])
+        net().fit(X, Y, epochs=6, callbacks=[Meddle()], verbose=0)
+        print("kept:", max(os.listdir(glob.glob("disk/script-1")[0])))
+        """
+    )
+    lab.write("cluster.yaml", "checkpoint: {dir: disk, every: epoch}")
+    lab.prefix = [
+        "unshare",
+        "--mount",
+        "sh",
+        "-c",
+        'mkdir disk && mount -t tmpfs -o size=1m none disk && exec "$@"',
+        "sh",
+    ]
+    output = lab.run("up", "-n", 2, script)
+    assert "kept: step-000000004" in output
+    assert [output.count(said) for said in ("No space left", "loss is NaN", "Meddle.helper")] == [1, 1, 1]
+
+
+def test_a_short_soak(lab):
+    assert "0 problems" in lab.python(ROOT / "scripts/chaos/soak.py", "--faults", 12, "--seed", 1)

@@ -82,7 +82,14 @@ def test_it_stops_with_the_reason_and_no_retry(lab, case):
 def test_every_override_is_named_once(lab):
     source = layer("return x - tf.reduce_mean(x, 0)") + "\n        net(keras.layers.BatchNormalization()).fit(X, Y)"
     flags = ["--no-gradient-check", "--no-guard", "--local-batchnorm"]
-    output = lab.run("up", "-n", 2, *flags, "--allow-untested-keras", lab.script(source, top="import keras; keras.__version__ = '4.0'"))
+    output = lab.run(
+        "up",
+        "-n",
+        2,
+        *flags,
+        "--allow-untested-keras",
+        lab.script(source, top="import keras; keras.__version__ = '4.0'"),
+    )
     assert [output.count(flag) for flag in [*flags, "this is 4.0"]] == [1, 1, 1, 1]
 
 

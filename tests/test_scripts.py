@@ -80,7 +80,8 @@ def test_side_effects_and_files(lab):
             model.save(path)
             np.testing.assert_array_equal(keras.models.load_model(path, compile=False)(X), model(X))
         model.export("exported", verbose=False)
-        np.testing.assert_allclose(tf.saved_model.load("exported").serve(X), model(X), atol=1e-6)
+        served = tf.saved_model.load("exported")
+        np.testing.assert_allclose(served.serve(X), model(X), atol=1e-6)
         net(Counted()).save_weights("counted.weights.h5")
         keras.models.load_model(logs + "/best.keras")
         assert len(open(logs + "/log.csv").readlines()) == 6
@@ -258,7 +259,8 @@ def test_a_custom_loop_keeps_its_mathematics_and_can_opt_in_to_checkpoints(lab):
 
 
 @pytest.mark.parametrize(
-    ("top", "module"), [("", "import tf_keras as k"), ("import os; os.environ['TF_USE_LEGACY_KERAS'] = '1'", "k = tf.keras")]
+    ("top", "module"),
+    [("", "import tf_keras as k"), ("import os; os.environ['TF_USE_LEGACY_KERAS'] = '1'", "k = tf.keras")],
 )
 def test_tf_keras_runs_under_the_strategy_with_checkpoints(lab, top, module):
     script = lab.script(

@@ -91,7 +91,11 @@ def test_ranks_fill_slots_in_order(workers, hosts):
 
 def test_cores_are_pinned_only_when_the_run_takes_the_machine():
     host, machine = HostConfig("a", "python"), Machine([0, 1, 2, 3, 8, 9], 6, ["0", "1"])
-    assert [(share.cpus, share.gpu) for share in divide(host, machine, 3, None)] == [([0, 1], "0"), ([2, 3], "1"), ([8, 9], "0")]
+    assert [(share.cpus, share.gpu) for share in divide(host, machine, 3, None)] == [
+        ([0, 1], "0"),
+        ([2, 3], "1"),
+        ([8, 9], "0"),
+    ]
     assert [(share.threads, share.cpus) for share in divide(host, machine, 2, 1)] == [(1, []), (1, [])]
     assert [share.threads for share in divide(host, Machine(list(range(64)), 4, []), 2, None)] == [2, 2]
 

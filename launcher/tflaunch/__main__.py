@@ -5,7 +5,9 @@ import sys
 
 def main() -> None:
     if sys.platform == "win32":
-        print("tflaunch does not run on native Windows. Install WSL (`wsl --install`) and run it there.", file=sys.stderr)
+        print(
+            "tflaunch does not run on native Windows. Install WSL (`wsl --install`) and run it there.", file=sys.stderr
+        )
         sys.exit(2)
     from tflaunch import cli
 

@@ -105,7 +105,12 @@ def _attach(listener: socket.socket, allowed: set[Address]) -> None:
             for index, word in enumerate(struct.unpack("!4I", address.packed)):
                 six += [(_LOAD_WORD, 0, 0, _IP_HEADER + 8 + 4 * index), (_JUMP_IF_EQUAL, 0, 7 - 2 * index, word)]
             six.append(_ACCEPT)
-    version = [(_LOAD_BYTE, 0, 0, _IP_HEADER), (_AND, 0, 0, 0xF0), (_JUMP_IF_EQUAL, 1, 0, 0x40), (_JUMP, 0, 0, len(four))]
+    version = [
+        (_LOAD_BYTE, 0, 0, _IP_HEADER),
+        (_AND, 0, 0, 0xF0),
+        (_JUMP_IF_EQUAL, 1, 0, 0x40),
+        (_JUMP, 0, 0, len(four)),
+    ]
     program = [*version, *four, *six, _DROP]
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *op, k & 0xFFFFFFFF) for *op, k in program))
     listener.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", len(program), ctypes.addressof(code)))

@@ -1,5 +1,6 @@
 """Many ordinary uses of Keras in one script. `cases.py OUT [NAME ...]` saves each one's results under OUT."""
 
+import itertools
 import os
 import sys
 import tempfile
@@ -12,7 +13,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 warnings.simplefilter("ignore")
-CASES = {}
+CASES, FITS = {}, itertools.count()
 ROWS, BATCH = 75, 16  # the last batch has 11 rows, and 4 epochs make 20 steps
 
 
@@ -44,11 +45,29 @@ def sgd(**options):
     return keras.optimizers.SGD(0.05, momentum=0.5, **options)
 
 
+class KillOnce(keras.callbacks.Callback):
+    """Ends rank 1 in the middle of this fit's last epoch but one."""
+
+    def __init__(self, number):
+        super().__init__()
+        self.marker = f"killed-{number}"
+
+    def on_epoch_begin(self, epoch, logs=None):
+        self.due = epoch >= min(3, self.params["epochs"] - 2)
+
+    def on_train_batch_end(self, batch, logs=None):
+        if self.due and batch >= 4 and os.environ["TFLAUNCH_RANK"] == "1" and not os.path.exists(self.marker):
+            open(self.marker, "w").close()
+            os._exit(9)
+
+
 def train(model, *given, optimizer=None, loss="mse", compile=None, **options):
     if not model.compiled:
         model.compile(optimizer or sgd(), loss, **(compile or {}))
     given = given or data()
     sized = {"batch_size": BATCH} if len(given) > 1 or isinstance(given[0], np.ndarray) else {}
+    if os.environ.get("KILL_EACH_FIT"):
+        options["callbacks"] = [*options.get("callbacks", []), KillOnce(next(FITS))]
     history = model.fit(*given, **{"epochs": 4, "verbose": 0, **sized, **options})
     return {"weights": model.get_weights(), "history": history.history}
 
@@ -69,7 +88,9 @@ def records(x, y, files=3):
         row = tf.reshape(tf.io.decode_raw(record, tf.float32), [6])
         return row[:5], row[5:]
 
-    return tf.data.Dataset.from_tensor_slices(paths).interleave(tf.data.TFRecordDataset, num_parallel_calls=2).map(parse)
+    return (
+        tf.data.Dataset.from_tensor_slices(paths).interleave(tf.data.TFRecordDataset, num_parallel_calls=2).map(parse)
+    )
 
 
 # Inputs
@@ -85,7 +106,9 @@ def arrays():
 
 @case
 def fewer_rows_than_workers():
-    return train(net(layers.Dense(4, use_bias=False), layers.BatchNormalization()), *data(17), epochs=10, validation_data=data(1))
+    return train(
+        net(layers.Dense(4, use_bias=False), layers.BatchNormalization()), *data(17), epochs=10, validation_data=data(1)
+    )
 
 
 @case
@@ -117,7 +140,13 @@ def dataset_from_files():
 
 @case
 def dataset_repeated():
-    return train(net(), batches(*data()).repeat(), steps_per_epoch=7, validation_data=batches(*data()).repeat(), validation_steps=2)
+    return train(
+        net(),
+        batches(*data()).repeat(),
+        steps_per_epoch=7,
+        validation_data=batches(*data()).repeat(),
+        validation_steps=2,
+    )
 
 
 @case
@@ -218,7 +247,9 @@ def masked(name):
 
 @case
 def regularizers():
-    return train(net(layers.Dense(8, "tanh", kernel_regularizer="l2", activity_regularizer=keras.regularizers.L2(0.01))))
+    return train(
+        net(layers.Dense(8, "tanh", kernel_regularizer="l2", activity_regularizer=keras.regularizers.L2(0.01)))
+    )
 
 
 class Penalty(layers.Layer):
@@ -250,7 +281,9 @@ class Worst(keras.metrics.Metric):
 
 @case
 def batch_level_loss_and_metrics():
-    return train(net(), loss=root_mean_square, compile={"metrics": [root_mean_square, Worst()]}, validation_data=data(9))
+    return train(
+        net(), loss=root_mean_square, compile={"metrics": [root_mean_square, Worst()]}, validation_data=data(9)
+    )
 
 
 class GuideStep(keras.Model):
@@ -305,7 +338,10 @@ class Autoencoder(keras.Model):
         return {"total": self.tracker.result()}
 
 
-@variants(keras=lambda shape, seeds: keras.random.normal(shape, seed=seeds), tf=lambda shape, _: tf.random.normal(shape, seed=5))
+@variants(
+    keras=lambda shape, seeds: keras.random.normal(shape, seed=seeds),
+    tf=lambda shape, _: tf.random.normal(shape, seed=5),
+)
 def autoencoder(draw):
     return train(Autoencoder(draw), data()[0], optimizer=keras.optimizers.SGD(0.01), loss=None)
 
@@ -324,10 +360,16 @@ class Gan(keras.Model):
         labels += 0.05 * keras.random.uniform(tf.shape(labels), seed=self.seeds)
         with tf.GradientTape() as tape:
             judge_loss = loss_of(labels, self.judge(both, training=True))
-        self.judge_optimizer.apply(tape.gradient(judge_loss, self.judge.trainable_weights), self.judge.trainable_weights)
+        self.judge_optimizer.apply(
+            tape.gradient(judge_loss, self.judge.trainable_weights), self.judge.trainable_weights
+        )
         with tf.GradientTape() as tape:
-            maker_loss = loss_of(tf.zeros((rows, 1)), self.judge(self.maker(keras.random.normal((rows, 3), seed=self.seeds))))
-        self.maker_optimizer.apply(tape.gradient(maker_loss, self.maker.trainable_weights), self.maker.trainable_weights)
+            maker_loss = loss_of(
+                tf.zeros((rows, 1)), self.judge(self.maker(keras.random.normal((rows, 3), seed=self.seeds)))
+            )
+        self.maker_optimizer.apply(
+            tape.gradient(maker_loss, self.maker.trainable_weights), self.maker.trainable_weights
+        )
         for tracker, loss in zip(self.trackers, (judge_loss, maker_loss), strict=True):
             tracker.update_state(loss)
         return {tracker.name: tracker.result() for tracker in self.trackers}
@@ -362,7 +404,9 @@ def embedding(make):
 
 @variants(steps_per_execution={"steps_per_execution": 3}, eagerly={"run_eagerly": True}, xla={"jit_compile": True})
 def compiled(options):
-    return train(net(layers.Dense(8, use_bias=False), layers.BatchNormalization()), compile=options, validation_data=data(40))
+    return train(
+        net(layers.Dense(8, use_bias=False), layers.BatchNormalization()), compile=options, validation_data=data(40)
+    )
 
 
 # Layers
@@ -371,7 +415,12 @@ def compiled(options):
 @case
 def batch_norm():
     x, y = data(shape=(6, 6, 2))
-    middle = layers.Conv2D(3, 3, use_bias=False), layers.BatchNormalization(), layers.Activation("tanh"), layers.Flatten()
+    middle = (
+        layers.Conv2D(3, 3, use_bias=False),
+        layers.BatchNormalization(),
+        layers.Activation("tanh"),
+        layers.Flatten(),
+    )
     return train(net(*middle, shape=(6, 6, 2)), x + 3, y, optimizer=keras.optimizers.SGD(0.02))
 
 
@@ -382,7 +431,12 @@ def batch_norm_masked():
 
 @variants(
     plain=lambda: [layers.Dropout(0.3), layers.Dropout(0.2, noise_shape=(1, 4, 1))],
-    others=lambda: [layers.SpatialDropout1D(0.3), layers.GaussianDropout(0.2), layers.GaussianNoise(0.2), layers.AlphaDropout(0.2)],
+    others=lambda: [
+        layers.SpatialDropout1D(0.3),
+        layers.GaussianDropout(0.2),
+        layers.GaussianNoise(0.2),
+        layers.AlphaDropout(0.2),
+    ],
     recurrent=lambda: [layers.LSTM(3, dropout=0.2, recurrent_dropout=0.2, return_sequences=True)],
 )
 def dropout(make):
@@ -491,7 +545,14 @@ def random_model(seed):
     rows, batch = int(pick.integers(1, 90)), int(pick.integers(1, 30))
     weights = pick.random(rows) if pick.random() < 0.5 else None
     optimizer = keras.optimizers.SGD(0.02, clipnorm=pick.choice([None, 0.5]))
-    return train(model, *data(rows), optimizer=optimizer, batch_size=batch, sample_weight=weights, epochs=-(-20 // -(-rows // batch)))
+    return train(
+        model,
+        *data(rows),
+        optimizer=optimizer,
+        batch_size=batch,
+        sample_weight=weights,
+        epochs=-(-20 // -(-rows // batch)),
+    )
 
 
 for number in range(8):

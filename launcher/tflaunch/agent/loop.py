@@ -114,7 +114,9 @@ class Agent:
         self.reservation.hand_over()
         for request, port in zip(message["workers"], self.reservation.ports, strict=True):
             rank = request["rank"]
-            worker = Worker(attempt, rank, port, self.paths.worker_log(attempt, rank), self.paths.worker_stack(attempt, rank))
+            worker = Worker(
+                attempt, rank, port, self.paths.worker_log(attempt, rank), self.paths.worker_stack(attempt, rank)
+            )
             worker.log.parent.mkdir(exist_ok=True)
             fds = [os.open(worker.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)]
             if self.config["raw"]:
@@ -122,7 +124,9 @@ class Agent:
                 self.unfenced[rank] = message["peers"]
             else:
                 ours, theirs = (end.detach() for end in socket.socketpair())
-                worker.channel = Channel(self.poller, ours, os.dup(ours), partial(self._on_report, worker), lambda: None)
+                worker.channel = Channel(
+                    self.poller, ours, os.dup(ours), partial(self._on_report, worker), lambda: None
+                )
                 fds.append(theirs)
             self.workers[rank] = worker
             starter.start({**request, "type": "start", "attempt": attempt}, fds)
@@ -178,7 +182,9 @@ class Agent:
 
     def _new_starter(self) -> Starter:
         assert self.lock is not None
-        self.starter = Starter(self.poller, self.config, self.import_env, self.lock, self._on_news, self._on_starter_lost)
+        self.starter = Starter(
+            self.poller, self.config, self.import_env, self.lock, self._on_news, self._on_starter_lost
+        )
         self.starter_is_stale = False
         return self.starter
 

@@ -43,7 +43,14 @@ class Starter:
         with theirs:
             try:
                 self.process = subprocess.Popen(
-                    [config["python"], str(BOOT), "tflaunch.worker.forkserver", str(theirs.fileno()), str(their_fd), str(lock)],
+                    [
+                        config["python"],
+                        str(BOOT),
+                        "tflaunch.worker.forkserver",
+                        str(theirs.fileno()),
+                        str(their_fd),
+                        str(lock),
+                    ],
                     stdin=subprocess.DEVNULL,
                     stdout=2,
                     cwd=config["project"],
@@ -56,7 +63,9 @@ class Starter:
         self._replies = Channel(poller, read_fd, os.dup(read_fd), on_message, on_close)
         self._backlog: list[tuple[bytes, list[int]]] = []
         self.ready = False
-        self._send(encode({"type": "prepare", "argv": config["argv"], "raw": config["raw"], "import_env": import_env}), [])
+        self._send(
+            encode({"type": "prepare", "argv": config["argv"], "raw": config["raw"], "import_env": import_env}), []
+        )
 
     def start(self, request: Message, fds: list[int]) -> None:
         """Takes over `fds`. Requests wait here while the server imports, as they could fill the socket."""

@@ -17,6 +17,7 @@ FROZEN_TIME = 2.0
 BUSY_CPU = 8.0  # percent. Reporting progress and idle thread pools stay below it.
 BUSY_IO = 4096  # bytes a sample
 TAIL_BYTES = 6000
+_OURS = f'File "{Path(__file__).parents[1]}{os.sep}'
 
 
 @dataclass
@@ -90,5 +91,7 @@ class Worker:
         except OSError:
             return ""
         shown = [threads[-1], *(thread for thread in threads[:-1] if "script_ops.py" in thread)]
-        stacks = ("\n".join(reversed(thread.splitlines()[1:])) for thread in shown if thread)
+        stacks = (
+            "\n".join(line for line in thread.splitlines()[:0:-1] if _OURS not in line) for thread in shown if thread
+        )
         return "\n".join(f"Stack (most recent call last):\n{stack}" for stack in stacks)

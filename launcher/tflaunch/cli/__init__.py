@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -24,9 +25,12 @@ _SCRIPT_LAST = {"allow_interspersed_args": False}
 
 for _launcher in (start.up, checks.verify):
     app.command(context_settings=_SCRIPT_LAST)(_launcher)
-for _command in (inspect.status, inspect.ls, inspect.logs, control.attach, control.wait, control.down):
-    app.command()(_command)
-for _command in (start.restart, control.scale, project.init):
+_COMMANDS: list[Callable[..., None]] = [
+    *(inspect.status, inspect.ls, inspect.logs),
+    *(control.attach, control.wait, control.down, start.restart, control.scale),
+    project.init,
+]
+for _command in _COMMANDS:
     app.command()(_command)
 
 
@@ -38,7 +42,9 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def _options(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
 ) -> None:
     pass
 

@@ -17,7 +17,9 @@ from tflaunch.spec.values import MAX_WORKERS
 def verify(
     script: options.Script,
     args: options.Args = None,
-    workers: Annotated[int, typer.Option("-n", "--workers", min=2, max=MAX_WORKERS, help="Workers, all on this machine.")] = 2,
+    workers: Annotated[
+        int, typer.Option("-n", "--workers", min=2, max=MAX_WORKERS, help="Workers, all on this machine.")
+    ] = 2,
     steps: Annotated[int, typer.Option(min=1, help="The script is ended after this many.")] = 20,
     cluster: options.Cluster = None,
     python: options.Python = None,

@@ -56,7 +56,9 @@ def scale(
     if summary.raw:
         raise UsageError(f"{name} runs under --raw, so it has no checkpoints and would start over.")
     runs.request(paths, {"type": "scale", "workers": workers})
-    summary = wait_until(paths, lambda now: len(now.workers) == workers and all(w.state != "starting" for w in now.workers))
+    summary = wait_until(
+        paths, lambda now: len(now.workers) == workers and all(w.state != "starting" for w in now.workers)
+    )
     if summary.ended:
         _print_outcome(summary)
         raise typer.Exit(EXIT_CODES[summary.state])

@@ -24,16 +24,24 @@ Script = Annotated[str, typer.Argument(help="The training script.", show_default
 Args = Annotated[list[str] | None, typer.Argument(help="Passed to the script untouched.", show_default=False)]
 Workers = Annotated[
     int | None,
-    typer.Option("-n", "--workers", min=1, max=MAX_WORKERS, help="Worker count. Default: one per GPU, else one per host."),
+    typer.Option(
+        "-n", "--workers", min=1, max=MAX_WORKERS, help="Worker count. Default: one per GPU, else one per host."
+    ),
 ]
-Cluster = Annotated[Path | None, typer.Option("-c", "--cluster", help="The spec. Default: ./cluster.yaml if it exists.")]
+Cluster = Annotated[
+    Path | None, typer.Option("-c", "--cluster", help="The spec. Default: ./cluster.yaml if it exists.")
+]
 Python = Annotated[
     str | None,
-    typer.Option(metavar="PATH", help="The local workers' interpreter. Default: the active environment if it has TensorFlow."),
+    typer.Option(
+        metavar="PATH", help="The local workers' interpreter. Default: the active environment if it has TensorFlow."
+    ),
 ]
 Gpus = Annotated[str | None, typer.Option(metavar="LIST|none", help="The GPUs to divide among local workers.")]
 Cores = Annotated[int | None, typer.Option(min=1, help="Cores for each worker. Default: an equal share.")]
-Seed = Annotated[int | None, typer.Option(min=0, max=2**32 - 1, help="The run's seed. Default: drawn once and recorded.")]
+Seed = Annotated[
+    int | None, typer.Option(min=0, max=2**32 - 1, help="The run's seed. Default: drawn once and recorded.")
+]
 Env = Annotated[
     list[str] | None,
     typer.Option(metavar="KEY[=VALUE]", help="Set a variable for the workers. A bare KEY forwards yours. Repeatable."),

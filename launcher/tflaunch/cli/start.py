@@ -22,15 +22,21 @@ def up(
     detach: options.Detach = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan and start nothing.")] = False,
     max_restarts: Annotated[
-        int | None, typer.Option(min=0, help="Automatic restarts allowed. Default: any number, while they make progress.")
+        int | None,
+        typer.Option(min=0, help="Automatic restarts allowed. Default: any number, while they make progress."),
     ] = None,
-    min_workers: Annotated[int | None, typer.Option(min=1, help="Go on with this few workers when hosts are lost.")] = None,
+    min_workers: Annotated[
+        int | None, typer.Option(min=1, help="Go on with this few workers when hosts are lost.")
+    ] = None,
     hang_timeout: Annotated[
         str | None,
-        typer.Option(metavar="DURATION", help="No progress for this long is a failure. Default: from the step time, 60s or more."),
+        typer.Option(
+            metavar="DURATION", help="No progress for this long is a failure. Default: from the step time, 60s or more."
+        ),
     ] = None,
     checkpoint_every: Annotated[
-        str | None, typer.Option(metavar="30s|100steps|epoch", help="Checkpoint interval. Default: from a checkpoint's cost.")
+        str | None,
+        typer.Option(metavar="30s|100steps|epoch", help="Checkpoint interval. Default: from a checkpoint's cost."),
     ] = None,
     seed: options.Seed = None,
     env: options.Env = None,
@@ -60,7 +66,9 @@ def up(
 def restart(
     name: options.Name = None,
     workers: options.Workers = None,
-    fresh: Annotated[bool, typer.Option("--fresh", help="Delete the run's checkpoints and train from the start.")] = False,
+    fresh: Annotated[
+        bool, typer.Option("--fresh", help="Delete the run's checkpoints and train from the start.")
+    ] = False,
     detach: options.Detach = False,
 ) -> None:
     """Continue a failed or stopped run from its last checkpoint, with the script as it is now."""

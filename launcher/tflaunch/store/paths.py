@@ -67,7 +67,9 @@ class RunPaths:
 
     def worker_logs(self) -> dict[tuple[int, int], Path]:
         """By attempt and rank, in order."""
-        matches = ((re.search(r"attempt-([0-9]+)/rank-([0-9]+)\.log$", str(path)), path) for path in self.logs.glob("*/*"))
+        matches = (
+            (re.search(r"attempt-([0-9]+)/rank-([0-9]+)\.log$", str(path)), path) for path in self.logs.glob("*/*")
+        )
         return dict(sorted(((int(match[1]), int(match[2])), path) for match, path in matches if match))
 
     def worker_stack(self, attempt: int, rank: int) -> Path:

@@ -145,6 +145,7 @@ class Summary:
 
     def _on_checkpoint(self, event: Event) -> None:
         self.checkpoint_step, self.checkpoint_time = event["step"], event["time"]
+        self.step = max(self.step, event["step"])
 
     def _on_resumed(self, event: Event) -> None:
         self.resumed_from = self.step = event["step"]

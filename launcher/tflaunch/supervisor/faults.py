@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import signal
+from typing import Any
 
 from tflaunch import text
 from tflaunch.protocol import Message
@@ -40,11 +41,11 @@ KNOWN_ERRORS = [
 ]
 
 
-def _fault(state: State, index: int, kind: str, what: str, tail: str = "", **rest: object) -> Fault:
+def _fault(state: State, index: int, kind: str, what: str, tail: str = "", **rest: Any) -> Fault:
     rank = state.ranks[index]
     when = f" at step {rank.step:,}" if rank.step else ""
     message = f"rank {index} on {rank.host} {what}{when}{tail}"
-    return Fault(index, rank.host, kind, message if message.endswith((".", "?")) else message + ".", **rest)  # type: ignore[arg-type]
+    return Fault(index, rank.host, kind, message if message.endswith((".", "?")) else message + ".", **rest)
 
 
 def _signature(kind: str, cause: str) -> str:
@@ -59,7 +60,16 @@ def raised(state: State, event: Message) -> Fault:
             kind, retry, cause = known_kind, known_retry, f"{cause.rstrip('.')}. {meaning}"
             break
     what = {"oom": "ran out of memory", "diverged": "parted from the others"}.get(kind, "failed")
-    return _fault(state, event.get("blame", event["rank"]), kind, what, f": {cause}", detail=detail, retry=retry, signature=signature)
+    return _fault(
+        state,
+        event["blame" if "blame" in event else "rank"],
+        kind,
+        what,
+        f": {cause}",
+        detail=detail,
+        retry=retry,
+        signature=signature,
+    )
 
 
 def exited(state: State, event: Message) -> Fault:
@@ -77,7 +87,9 @@ def exited(state: State, event: Message) -> Fault:
     _, header, traceback = tail.rpartition("Traceback (most recent call last):")
     if header:
         cause = next((line for line in traceback.splitlines() if line[:1].strip()), "an exception")
-        return raised(state, {**event, "kind": "exception", "retry": True, "message": cause, "detail": header + traceback})
+        return raised(
+            state, {**event, "kind": "exception", "retry": True, "message": cause, "detail": header + traceback}
+        )
     return _fault(state, index, "exit", f"exited with code {code}", detail=tail, signature=f"exit {code}")
 
 
@@ -105,7 +117,9 @@ def hung(state: State, index: int, seconds: float) -> Fault:
     rank, waited = state.ranks[index], text.duration(seconds)
     advice = ". If it is only slow, raise --hang-timeout"
     if rank.phase == "script" and not rank.step:
-        return _fault(state, index, "startup", f"did not join the others in {waited}", advice, signature=f"absent {index}")
+        return _fault(
+            state, index, "startup", f"did not join the others in {waited}", advice, signature=f"absent {index}"
+        )
     return _fault(state, index, "hang", f"made no progress for {waited}", advice, signature=f"hang {index} {rank.step}")
 
 

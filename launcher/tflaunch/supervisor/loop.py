@@ -149,7 +149,9 @@ class Supervisor:
             self.recorder.record("worker", {"rank": message["rank"], "state": "starting", "pid": message["pid"]})
         elif type == "ready":
             self.machines[host] = Machine(**message["machine"])
-            self.events.append({"type": type, "host": host, "slots": placement.slots(self.hosts[host], self.machines[host])})
+            self.events.append(
+                {"type": type, "host": host, "slots": placement.slots(self.hosts[host], self.machines[host])}
+            )
         else:
             if type == "beat" and self.state.phase in ("running", "judging"):
                 for row in message["workers"]:

@@ -20,8 +20,9 @@ def describe(config: RunConfig, env: dict[str, str]) -> str:
     slots = {host.name: placement.slots(host, machines[host.name]) for host in config.hosts}
     seats = launches.seat(config, placement.place(slots, config.workers or sum(slots.values())), machines)
     endpoints = [placement.endpoint("127.0.0.1", FIRST_SHOWN_PORT + seat.rank) for seat in seats]
+    name = config.name or next(runs.free_names(config.script, runs.runs_folder()))
     lines = [
-        f"{config.name or next(runs.free_names(config.script, runs.runs_folder()))}: {text.plural(len(seats), 'worker')} in {config.project}",
+        f"{name}: {text.plural(len(seats), 'worker')} in {config.project}",
         "Nothing is started. The ports are examples: free ones are chosen at the start.",
     ]
     for seat in seats:

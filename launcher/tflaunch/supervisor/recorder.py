@@ -28,7 +28,7 @@ class Recorder:
             self._said.add(fields["message"])
         if type == "attempt":
             self._rows, self._chief, self._begun = {}, {}, set()
-        elif type in ("failure", "state", "worker", "epoch"):
+        elif type in ("failure", "state", "worker", "epoch", "checkpoint"):
             self.flush()
         masked = {key: text.mask(value, self._secrets) for key, value in fields.items() if key in ("message", "detail")}
         self.journal.write(type, **{**fields, **masked})

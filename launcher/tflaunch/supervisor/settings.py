@@ -65,7 +65,9 @@ def resolve(flags: Flags, *, local: bool = False) -> tuple[RunConfig, dict[str, 
     """The settings, and the environment, which is kept apart because it may hold secrets."""
     spec = find_spec(flags.cluster)
     if not local and (spec.hosts or spec.slurm or spec.kubernetes):
-        raise UsageError("this version runs workers on this machine only. Remove hosts, slurm and kubernetes from the spec.")
+        raise UsageError(
+            "this version runs workers on this machine only. Remove hosts, slurm and kubernetes from the spec."
+        )
     if flags.input not in (None, *INPUT_MODES):
         raise UsageError(f"--input: {values.quoted(flags.input or '')} is not one of {', '.join(INPUT_MODES)}.")
     env = {**spec.env, **dict(map(_variable, flags.env or []))}
@@ -88,7 +90,8 @@ def resolve(flags: Flags, *, local: bool = False) -> tuple[RunConfig, dict[str, 
         training=Training(
             seed=secrets.randbelow(2**31) if flags.seed is None else flags.seed,
             cpus=len(machine.cpus()),
-            checkpoint_every=_parse("--checkpoint-every", values.parse_interval, flags.checkpoint_every) or spec.checkpoint.every,
+            checkpoint_every=_parse("--checkpoint-every", values.parse_interval, flags.checkpoint_every)
+            or spec.checkpoint.every,
             checkpoint_keep=spec.checkpoint.keep or Training.checkpoint_keep,
             input=flags.input or Training.input,
             guard=not flags.no_guard,
@@ -121,7 +124,9 @@ def _variable(given: str) -> tuple[str, str]:
     key, has_value, value = given.partition("=")
     _parse("--env", values.check_env_key, key)
     if not has_value and key not in os.environ:
-        raise UsageError(f"--env {key}: it is not set here, so there is nothing to forward. Set it, or write {key}=VALUE.")
+        raise UsageError(
+            f"--env {key}: it is not set here, so there is nothing to forward. Set it, or write {key}=VALUE."
+        )
     return key, value if has_value else os.environ[key]
 
 

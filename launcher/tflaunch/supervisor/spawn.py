@@ -65,7 +65,9 @@ def _claim_checkpoint_dir(parent: str | None, name: str) -> str | None:
     except OSError as error:
         raise UsageError(f"cannot make {folder} for checkpoint.dir: {error.strerror}.") from None
     if checkpoints.scan(folder):
-        raise UsageError(f"{folder} holds the checkpoints of another run named {name}. Move it, or pick another --name.")
+        raise UsageError(
+            f"{folder} holds the checkpoints of another run named {name}. Move it, or pick another --name."
+        )
     return str(folder)
 
 

@@ -8,6 +8,7 @@ from tflaunch.store.summary import Event, Summary
 from tflaunch.text import plural, printable
 from tflaunch.ui.chief import ChiefOutput, Piece
 from tflaunch.ui.closing import closing_lines
+from tflaunch.ui.noise import NoiseFilter
 from tflaunch.ui.printer import Printer
 from tflaunch.ui.screens import LiveScreen, Screen
 
@@ -110,7 +111,8 @@ class _View:
         if message:
             self._screen.say(message, "red")
         if detail.strip() and detail not in self._told:
-            self._screen.output(printable(detail).rstrip().split("\n"))
+            noise = NoiseFilter()  # the detail of a crash is the end of a log
+            self._screen.output([line for line in printable(detail).rstrip().split("\n") if not noise.hides(line)])
         self._told.update((message, detail))
 
     def _drain(self) -> None:

@@ -39,7 +39,10 @@ class Verdict:
 
 def _gaps(first: Trial, second: Trial) -> list[list[float]]:
     """By step and variable."""
-    return [[_gap(a, b) for (_, a), (_, b) in zip(*pair, strict=True)] for pair in zip(first.steps, second.steps, strict=False)]
+    return [
+        [_gap(a, b) for (_, a), (_, b) in zip(*pair, strict=True)]
+        for pair in zip(first.steps, second.steps, strict=False)
+    ]
 
 
 def _gap(first: np.ndarray, second: np.ndarray) -> float:
@@ -57,8 +60,16 @@ def _failure(trial: Trial, where: str) -> Verdict | None:
     summary = trial.summary
     if summary.state != "succeeded":
         last = summary.failures[-1] if summary.failures else None
-        return Verdict(False, f"the script fails {where}: {last.message if last else summary.message}", detail=last.detail if last else "")
-    return None if trial.steps else Verdict(False, f"the script takes no step with Keras 3's fit or train_on_batch {where}.")
+        return Verdict(
+            False,
+            f"the script fails {where}: {last.message if last else summary.message}",
+            detail=last.detail if last else "",
+        )
+    return (
+        None
+        if trial.steps
+        else Verdict(False, f"the script takes no step with Keras 3's fit or train_on_batch {where}.")
+    )
 
 
 def _shapes(trial: Trial) -> list[list[tuple[int, ...]]]:
@@ -116,7 +127,9 @@ def _compare(run: Callable[[int, int, str], Trial], single: Trial, spread: Trial
         within = f"within {BOUND:g}" if largest <= BOUND else "within the model's own rounding floor"
         return Verdict(True, f"{workers} workers agree with one process over {len(gaps)} steps, {within}.", rows)
     first = min((row for row in rows if row.parts_at), key=lambda row: row.parts_at or 0, default=None)
-    where = f"They first part at step {first.parts_at}, in {first.name}" if first else "The first step's gradients differ"
+    where = (
+        f"They first part at step {first.parts_at}, in {first.name}" if first else "The first step's gradients differ"
+    )
     return Verdict(False, f"{workers} workers differ from one process, by up to {largest:.1e}. {where}.", rows)
 
 

@@ -64,7 +64,9 @@ def track(path: str, kind: str, fit: int | None = None) -> None:
     if kind != "model":
         size = os.path.getsize(path) if kind == "csv" and os.path.exists(path) else 0
         with suppress(OSError), open(_ledger(), "a") as ledger:
-            ledger.write(json.dumps({"path": path, "kind": kind, "size": size, "fit": fit, "attempt": run.attempt}) + "\n")
+            ledger.write(
+                json.dumps({"path": path, "kind": kind, "size": size, "fit": fit, "attempt": run.attempt}) + "\n"
+            )
 
 
 def announce(path: str) -> None:
@@ -76,7 +78,9 @@ def announce(path: str) -> None:
 
 def hand_out_logs() -> None:
     """Only the chief writes a CSV log, but a script may read it on any host once `fit` returns."""
-    own = {portable(path): _chunk_names(path) for path, kind in _tracked.items() if kind == "csv" and os.path.isfile(path)}
+    own = {
+        portable(path): _chunk_names(path) for path, kind in _tracked.items() if kind == "csv" and os.path.isfile(path)
+    }
     for name, chunks in collectives.share(own if run.is_chief else None)[0].items():
         path = located(name)
         if any(collectives.share(_chunk_names(path) != chunks)):
@@ -164,7 +168,9 @@ def store(captured: list[Captured], draft: checkpoints.Draft) -> dict[str, Any]:
         old_identity, old_size, old_chunks = _stored.get(file.path, ((0, 0), 0, []))
         if (old_identity, old_size) != (identity, size):
             old_chunks = old_chunks[: old_size // CHUNK] if file.grows and old_identity[0] == identity[0] else []
-        chunks = old_chunks[: next((n for n, chunk in enumerate(old_chunks) if not draft.reuse(chunk)), len(old_chunks))]
+        chunks = old_chunks[
+            : next((n for n, chunk in enumerate(old_chunks) if not draft.reuse(chunk)), len(old_chunks))
+        ]
         if len(chunks) * CHUNK < size:
             file.fd = file.fd if file.fd >= 0 else os.open(file.path, os.O_RDONLY)
             chunks = chunks + [draft.add([chunk]) for chunk in _chunks(file.fd, len(chunks) * CHUNK, size)]

@@ -40,7 +40,9 @@ class CallbackState:
 
     def _attributes(self) -> Iterator[tuple[str, str, Any]]:
         for key, callback in self._callbacks.items():
-            inherits = any(cls.__module__.startswith("keras.") and cls.__name__ != "Callback" for cls in type(callback).__mro__)
+            inherits = any(
+                cls.__module__.startswith("keras.") and cls.__name__ != "Callback" for cls in type(callback).__mro__
+            )
             for name, value in list(getattr(callback, "__dict__", {}).items()):
                 if name not in (_NOT_STATE if inherits else ("params", "_model")):
                     yield key, name, value

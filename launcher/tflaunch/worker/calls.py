@@ -75,7 +75,11 @@ def _evaluate(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
         return _alone(original, self, **arguments)
     localize(self.metrics_variables)
     collectives.meet(f"evaluate ({call_site()})")
-    with strategy.suspended(), run.reporter.doing("callback"), fitting.feeding(lambda iterator: Source(iterator, own=True)):
+    with (
+        strategy.suspended(),
+        run.reporter.doing("callback"),
+        fitting.feeding(lambda iterator: Source(iterator, own=True)),
+    ):
         return original(self, **arguments)
 
 
@@ -103,7 +107,10 @@ def _train_on_batch(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _make_function(original: Any, self: Any, step_function: Any) -> Any:
     trains = step_function == self.train_step
-    is_stock = all(getattr(getattr(self, name), "__module__", "").startswith("keras.") for name in ("train_step", "compute_metrics"))
+    is_stock = all(
+        getattr(getattr(self, name), "__module__", "").startswith("keras.")
+        for name in ("train_step", "compute_metrics")
+    )
     stepper = Stepper(Step(self, step_function, trains=trains, is_stock=is_stock))
     alone = original(self, step_function)
 
@@ -128,8 +135,9 @@ def _train_on_one(stepper: Stepper, batch: Batch) -> Any:
 
 
 def _make_iterator(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
-    original(self, *args, **kwargs)
-    fitting.attach(self)
+    with run.reporter.doing("prepare"):
+        original(self, *args, **kwargs)
+        fitting.attach(self)
 
 
 def _begin_training(original: Any, self: Any, logs: Any = None) -> None:

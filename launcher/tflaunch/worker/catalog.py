@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,13 @@ START_OVER = "To train from the start, use `tflaunch restart --fresh`"
 
 
 def describe_call(data: Any = None, initial_epoch: int = 0, epochs: int | None = None) -> Call:
-    return {"site": call_site(), "code": sources.digest(), "data": data, "initial_epoch": initial_epoch, "epochs": epochs}
+    return {
+        "site": call_site(),
+        "code": sources.digest(),
+        "data": data,
+        "initial_epoch": initial_epoch,
+        "epochs": epochs,
+    }
 
 
 @dataclass
@@ -38,10 +45,8 @@ def fetch(position: Position, blob: str, wanted: bool = True) -> bytes | None:
     """A blob, from this host's disk where it is there, else from the chief. Every worker must call."""
     data = None
     if wanted:
-        try:
+        with suppress(checkpoints.Damaged):
             data = checkpoints.read_blob(Path(run.settings.checkpoint_dir, position.name), blob)
-        except checkpoints.Damaged:
-            pass
     if any(collectives.share(wanted and data is None)):
         if run.is_chief and data is None:
             data = checkpoints.read_blob(Path(run.settings.checkpoint_dir, position.name), blob)
@@ -59,7 +64,9 @@ class Catalog:
                 self._unclaimed.setdefault(position.fit, []).append(position)
             self._next_fit = 1 + max(self._unclaimed, default=-1)
             if run.settings.expected_step is not None and not self._unclaimed:
-                run.refuse(f"the checkpoint of step {run.settings.expected_step:,} is gone from {self._folder}. {START_OVER}")
+                run.refuse(
+                    f"the checkpoint of step {run.settings.expected_step:,} is gone from {self._folder}. {START_OVER}"
+                )
 
     def claim(self, call: Call) -> tuple[int, Saved | None]:
         """The number of this call, and what an earlier attempt saved of it."""
@@ -87,7 +94,9 @@ class Catalog:
                 run.notice("the data given to fit differs from the data at the checkpoint; training goes on with it")
                 fit = first
             else:
-                run.notice(f"no checkpoint belongs to the call at {call['site']} with this data, so it trains from its start")
+                run.notice(
+                    f"no checkpoint belongs to the call at {call['site']} with this data, so it trains from its start"
+                )
         if fit is None:
             self._next_fit += 1
             return self._next_fit - 1, None, None

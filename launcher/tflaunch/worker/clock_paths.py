@@ -60,7 +60,9 @@ def _redirect(writer: tuple[Any, str], own: Path, first: Path) -> None:
         if link.is_dir() and not link.is_symlink() and _is_new(link, own):
             _merge(link, target)
         if "{" not in link.name and not os.path.lexists(link):
-            (target if depth < len(own.parts) or writer[1] == "log_dir" else target.parent).mkdir(parents=True, exist_ok=True)
+            (target if depth < len(own.parts) or writer[1] == "log_dir" else target.parent).mkdir(
+                parents=True, exist_ok=True
+            )
             link.parent.mkdir(parents=True, exist_ok=True)
             with open(run.scratch / "links", "a") as links:  # for the agent, should this worker be killed
                 links.write(json.dumps(str(link)) + "\n")
@@ -70,7 +72,9 @@ def _redirect(writer: tuple[Any, str], own: Path, first: Path) -> None:
 
 def _is_new(folder: Path, inner: Path) -> bool:
     """A folder from before this attempt is the user's, and stays as it is."""
-    made = any(side_effects.made_in_this_attempt(str(path)) for path in (inner, *inner.parents) if path.is_relative_to(folder))
+    made = any(
+        side_effects.made_in_this_attempt(str(path)) for path in (inner, *inner.parents) if path.is_relative_to(folder)
+    )
     return made or not any(folder.iterdir())
 
 

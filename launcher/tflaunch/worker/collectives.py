@@ -78,7 +78,9 @@ def add_up_all(tensors: Sequence[Tensor]) -> list[Tensor]:
         parts = tf.split(add_up(tf.concat(flats, 0)), sizes, num=len(members))
         for index, part in zip(members, parts, strict=True):
             like = tensors[index]
-            sums[index] = tf.cast(tf.reshape(part, like.shape if like.shape.is_fully_defined() else tf.shape(like)), like.dtype)
+            sums[index] = tf.cast(
+                tf.reshape(part, like.shape if like.shape.is_fully_defined() else tf.shape(like)), like.dtype
+            )
     return sums
 
 

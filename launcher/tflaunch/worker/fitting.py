@@ -104,7 +104,7 @@ class Fit:
             if not self.saved.edited:
                 self.call["epochs"] = arguments["epochs"] = first["epochs"]
         callbacks = keras.tree.flatten(getattr(arguments["callbacks"], "callbacks", arguments["callbacks"]) or [])
-        self.paths = clock_paths.settle(self.number, callbacks, self.saved and self.saved.content["paths"])
+        self.paths = clock_paths.settle(self.number, callbacks, self.saved.content["paths"] if self.saved else None)
         artifacts.begin_fit(self.number, self.saved)
 
     @property
@@ -112,7 +112,7 @@ class Fit:
         function = self.model.train_function
         if not hasattr(function, "stepper"):
             run.refuse("the model has its own train_function, which cannot be shared out. Override train_step instead")
-        return function.stepper  # type: ignore[no-any-return]
+        return function.stepper
 
     # Keras's callback list calls these. Each runs the script's callbacks through `theirs`.
 

@@ -53,11 +53,11 @@ def _serve(requests: socket.socket, replies: int) -> tuple[Message, list[int], i
     try:
         os.write(replies, encode({"type": "ready"}))
         while True:
-            readable, _, _ = select.select([requests, wake], [], [])
+            readable, _, _ = select.select([requests.fileno(), wake], [], [])
             if wake in readable:
                 os.read(wake, 4096)
                 _reap(children, replies)
-            if requests in readable:
+            if requests.fileno() in readable:
                 request, fds = _receive(requests)
                 if not request:
                     return None
@@ -84,7 +84,9 @@ def _reap(children: dict[int, Message], replies: int) -> None:
         if ended:
             with suppress(OSError):
                 os.killpg(pid, signal.SIGKILL)  # what it left behind
-            os.write(replies, encode({"type": "exited", "code": os.waitstatus_to_exitcode(status), **children.pop(pid)}))
+            os.write(
+                replies, encode({"type": "exited", "code": os.waitstatus_to_exitcode(status), **children.pop(pid)})
+            )
 
 
 def _kill_group(pid: int) -> None:

@@ -88,7 +88,9 @@ class _Follower(tf_keras.callbacks.Callback):
         elif self.model.built:
             optimizer.build(variables)
         objects = {"weights": self.model, "optimizer": optimizer, "history": self._history.history}
-        self._loop.restore({**objects, "learning rate": rate} if isinstance(rate := optimizer.learning_rate, tf.Variable) else objects)
+        self._loop.restore(
+            {**objects, "learning rate": rate} if isinstance(rate := optimizer.learning_rate, tf.Variable) else objects
+        )
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         run.reporter.plan = {"epoch": epoch + 1, "epochs": self.params["epochs"]}
@@ -104,7 +106,9 @@ class _Follower(tf_keras.callbacks.Callback):
         self._loop.count = epoch + 1
         run.reporter.has_unsaved_steps = True
         if run.is_chief:
-            run.reporter.send("epoch", fit=self._loop.number, epoch=epoch + 1, step=run.reporter.step, metrics=numbers(logs))
+            run.reporter.send(
+                "epoch", fit=self._loop.number, epoch=epoch + 1, step=run.reporter.step, metrics=numbers(logs)
+            )
         self._loop.pause(logs, epoch_end=True)
 
     def on_train_end(self, logs: Any = None) -> None:

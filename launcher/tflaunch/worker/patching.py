@@ -60,7 +60,11 @@ def wrap_overrides(base: type, replacements: dict[str, Replacement]) -> None:
 def _wrap_method(cls: type, name: str, replacement: Replacement) -> None:
     method = vars(cls)[name]
     if hasattr(method, "python_function"):  # a tf.function keeps one trace per instance, through __get__
-        wrap(cls, name, lambda _, self, *a, **k: replacement(lambda s, *a, **k: method.__get__(s, cls)(*a, **k), self, *a, **k))
+        wrap(
+            cls,
+            name,
+            lambda _, self, *a, **k: replacement(lambda s, *a, **k: method.__get__(s, cls)(*a, **k), self, *a, **k),
+        )
     else:
         wrap(cls, name, replacement)
 

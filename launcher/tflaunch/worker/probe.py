@@ -27,11 +27,23 @@ SAMPLE = 2**16  # values of each variable
 
 def install() -> None:
     wrap(Step, "run", _run_step)
-    wrap(strategy.Strategy, "run", lambda *_, **__: run.refuse("verify compares Keras 3's own training, not a custom loop or tf-keras"))
+    wrap(
+        strategy.Strategy,
+        "run",
+        lambda *_, **__: run.refuse("verify compares Keras 3's own training, not a custom loop or tf-keras"),
+    )
     wrap(side_effects, "write_once", _write)
     wrap_tensorflow("summary", "create_file_writer", lambda *_, **__: tf.summary.create_noop_writer())
-    wrap(keras.callbacks.CSVLogger, "__init__", lambda original, self, filename, *a, **k: original(self, os.devnull, *a, **k))
-    wrap(keras.callbacks.BackupAndRestore, "__init__", lambda original, self, backup_dir, *a, **k: original(self, _stand_in(backup_dir), *a, **k))
+    wrap(
+        keras.callbacks.CSVLogger,
+        "__init__",
+        lambda original, self, filename, *a, **k: original(self, os.devnull, *a, **k),
+    )
+    wrap(
+        keras.callbacks.BackupAndRestore,
+        "__init__",
+        lambda original, self, backup_dir, *a, **k: original(self, _stand_in(backup_dir), *a, **k),
+    )
     wrap(saving_lib, "load_model", partial(_load, 0))
     wrap(legacy_h5_format, "load_model_from_hdf5", partial(_load, 0))
     wrap(saving_lib, "load_weights_only", partial(_load, 1))
@@ -74,7 +86,9 @@ def _run_step(original: Any, step: Step, batch: Batch, *args: Any) -> Any:
     if nudge:  # as another order of summation would
         generator = np.random.default_rng([number, nudge])
         for variable in map(snapshot.backing, step.model.trainable_variables):
-            variable.assign(variable * tf.cast(1 + nudge * 2**-23 * generator.choice([-1, 1], variable.shape), variable.dtype))
+            variable.assign(
+                variable * tf.cast(1 + nudge * 2**-23 * generator.choice([-1, 1], variable.shape), variable.dtype)
+            )
     if number == 1 and not batch.counts:
         cut = Cut.evenly(batch.rows, step.plan) if run.world > 1 else None
         with suppress(Exception):  # a step that cannot run eagerly is judged by its weights alone

@@ -177,7 +177,9 @@ class Reporter:
             os.write(2, f"\n{END_OF_OUTPUT}\n{detail or message}\n".encode(errors="replace"))
         if len(detail) > MAX_DETAIL:
             detail = f"{detail[: MAX_DETAIL // 2]}\n[...]\n{detail[-MAX_DETAIL // 2 :]}"
-        self._last_word("error", **{"kind": kind, "message": message, "detail": detail, "victim": False, "retry": False, **facts})
+        self._last_word(
+            "error", **{"kind": kind, "message": message, "detail": detail, "victim": False, "retry": False, **facts}
+        )
         self._leave(1)
 
     def _last_word(self, type: str, **fields: Any) -> None:

@@ -146,7 +146,8 @@ class FitState:
         self._marks, self.fit.logs, self.epoch_logs = saved.get("marks"), saved.get("logs"), saved.get("epoch_logs")
         self.was_finished = saved.position.end and (content["stopped"] or epoch >= epochs)
         batches = self._convert_position(saved, batches)
-        for self.epoch in range(self.first_epoch, epoch):
+        for replayed in range(self.first_epoch, epoch):
+            self.epoch = replayed
             self._begin_pass()
             self._replay(self.source, last_batches if self.epoch == epoch - 1 else None)
             self._replay_validation()
@@ -156,7 +157,9 @@ class FitState:
         if batches and epoch < epochs:
             self._resume_within = saved
         elif not self._built and saved.position.step > run.reporter.step:
-            run.refuse(f"the checkpoint is from epoch {epoch + 1}, beyond what this fit trains. Use `tflaunch restart --fresh`")
+            run.refuse(
+                f"the checkpoint is from epoch {epoch + 1}, beyond what this fit trains. Use `tflaunch restart --fresh`"
+            )
         if self.was_finished:
             self.model.stop_training = content["stopped"]
         else:
@@ -172,15 +175,16 @@ class FitState:
     def _convert_position(self, saved: Saved, batches: int) -> int:
         """A batch size that follows the worker count changes what a batch number means."""
         length, new_length = saved.content["length"], self.source.length
-        changed = length and new_length and length != new_length
-        if changed and batches:
+        if batches and length and new_length and length != new_length:
             run.notice(
                 f"an epoch now has {new_length:,} batches instead of {length:,}, so training goes on at the same "
                 "fraction of the epoch. Up to a batch of rows is seen twice, and the result is not that of one size"
             )
             return max(1, batches * new_length // length)
         if self.source.own and batches and saved.content["world"] != run.world:
-            run.notice("the workers' parts of the data have changed, so in this epoch some rows are seen twice or not at all")
+            run.notice(
+                "the workers' parts of the data have changed, so in this epoch some rows are seen twice or not at all"
+            )
         return batches
 
     def _build(self, feed: Feed) -> None:
@@ -224,7 +228,11 @@ class FitState:
     def _replay_validation(self) -> None:
         arguments, model = self.fit.arguments, self.model
         data = arguments["validation_data"]
-        if data is None or isinstance(data, tuple | list) or not model._should_eval(self.epoch, arguments["validation_freq"]):
+        if (
+            data is None
+            or isinstance(data, tuple | list)
+            or not model._should_eval(self.epoch, arguments["validation_freq"])
+        ):
             return  # arrays have no position
         if model._eval_epoch_iterator is None:
             model._eval_epoch_iterator = type(self.source.iterator)(
@@ -251,8 +259,15 @@ class FitState:
                     break
             self._restore(saved)
         expected = saved.content["last_batch"]
-        if last and expected and not last.counts and guard.fingerprint_batch(last, self.source.traits)[1] != expected[1]:
-            run.notice("the input does not repeat its order after a restart, so in this epoch some rows are seen twice or not at all")
+        if (
+            last
+            and expected
+            and not last.counts
+            and guard.fingerprint_batch(last, self.source.traits)[1] != expected[1]
+        ):
+            run.notice(
+                "the input does not repeat its order after a restart, so in this epoch some rows are seen twice or not at all"
+            )
         yield from steps
 
     def _restore(self, saved: Saved) -> None:

@@ -22,7 +22,9 @@ USAGE_ERROR = 2  # as argparse exits
 def execute(argv: list[str]) -> None:
     path = os.path.abspath(argv[0])
     main = types.ModuleType("__main__")
-    vars(main).update(__file__=path, __cached__=None, __builtins__=builtins, __loader__=SourceFileLoader("__main__", path))
+    vars(main).update(
+        __file__=path, __cached__=None, __builtins__=builtins, __loader__=SourceFileLoader("__main__", path)
+    )
     sys.modules["__tflaunch_boot__"], sys.modules["__main__"] = sys.modules["__main__"], main
     sys.argv = list(argv)
     sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
@@ -45,13 +47,19 @@ def _report_exit(code: object) -> NoReturn:
 def _report_exception(error: BaseException) -> NoReturn:
     report = traceback.TracebackException.from_exception(error)
     # Our wrappers are noise, unless the error arose in one.
-    report.stack[:] = [frame for frame in report.stack[:-1] if not frame.filename.startswith(PACKAGE)] + report.stack[-1:]
+    report.stack[:] = [frame for frame in report.stack[:-1] if not frame.filename.startswith(PACKAGE)] + report.stack[
+        -1:
+    ]
     detail = "".join(report.format()).rstrip()
     cause = f"{type(error).__name__}: {_first_line(error)}".rstrip(": ")[:MAX_CAUSE]
     if isinstance(error, ImportError):
-        cause += f". The workers run under {sys.executable}. Install it there, or name another interpreter with --python"
+        cause += (
+            f". The workers run under {sys.executable}. Install it there, or name another interpreter with --python"
+        )
     from_tensorflow = type(error).__module__.startswith("tensorflow")
-    victim = from_tensorflow and run.world > 1 and (is_peer_error(str(error)) or type(error).__name__ == "UnavailableError")
+    victim = (
+        from_tensorflow and run.world > 1 and (is_peer_error(str(error)) or type(error).__name__ == "UnavailableError")
+    )
     run.reporter.fail("exception", cause, detail, victim=victim, retry=not isinstance(error, ImportError | SyntaxError))
 
 

@@ -17,7 +17,7 @@ _draws: Counter[tuple[str, str]] = Counter()
 def install() -> None:
     random.seed(run.settings.training.seed)
     wrap(random.Random, "seed", _seed_python_generator)
-    random.seed = random._inst.seed  # type: ignore[attr-defined]
+    random.seed = random._inst.seed
     after_import("numpy.random", _seed_numpy)
 
 

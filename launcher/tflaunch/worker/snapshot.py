@@ -37,7 +37,7 @@ def backing(variable: Any) -> Any:
 
 
 def name_of(variable: Any) -> str:
-    return str(getattr(variable, "path", None) or variable.name)
+    return str(backing(variable).name if isinstance(variable, tf.Variable) else variable.path)
 
 
 def distinct(groups: Mapping[str, Iterable[Any]]) -> dict[str, list[Any]]:
@@ -59,7 +59,10 @@ class Packer:
         return len(self.arrays) - 1
 
     def variables(self, groups: Groups) -> dict[str, list[Any]]:
-        return {group: [[name_of(v), self._add(backing(v).read_value())] for v in members] for group, members in groups.items()}
+        return {
+            group: [[name_of(v), self._add(backing(v).read_value())] for v in members]
+            for group, members in groups.items()
+        }
 
     def value(self, value: Any) -> Any:
         kind = type(value).__name__
@@ -113,7 +116,9 @@ def unpack(tree: Any, arrays: list[Any]) -> Any:
 def to_bytes(arrays: list[Any]) -> tuple[list[Any], list[Any]]:
     """The layout of some arrays, and their bytes without a copy."""
     views = [np.asarray(array._numpy() if hasattr(array, "_numpy") else array, order="C") for array in arrays]
-    layout = [[view.dtype.str if view.dtype.kind in "biufcSUMm" else view.dtype.name, list(view.shape)] for view in views]
+    layout = [
+        [view.dtype.str if view.dtype.kind in "biufcSUMm" else view.dtype.name, list(view.shape)] for view in views
+    ]
     return layout, [view.reshape(-1).view(np.uint8) for view in views]
 
 
@@ -169,7 +174,11 @@ def generator_state(generator: Any) -> Any:
     if isinstance(generator, random.Random):
         version, words, gauss = generator.getstate()
         return version, np.array(words, np.uint32), gauss
-    return generator.bit_generator.state if isinstance(generator, np.random.Generator) else generator.get_state(legacy=False)
+    return (
+        generator.bit_generator.state
+        if isinstance(generator, np.random.Generator)
+        else generator.get_state(legacy=False)
+    )
 
 
 def set_generator_state(generator: Any, state: Any) -> None:
@@ -185,7 +194,11 @@ def generators() -> dict[str, Any]:
     """The global ones, TensorFlow's source of op seeds, and those at the top level of the script."""
     from tensorflow.python.eager import context
 
-    found = {"random": random._inst, "numpy": np.random.mtrand._rand, "tensorflow": getattr(context.context(), "_rng", None)}  # type: ignore[attr-defined]
+    found = {
+        "random": random._inst,
+        "numpy": np.random.mtrand._rand,
+        "tensorflow": getattr(context.context(), "_rng", None),
+    }
     found.update({f"script.{name}": value for name, value in list(vars(sys.modules["__main__"]).items())})
     return {name: value for name, value in found.items() if is_generator(value)}
 

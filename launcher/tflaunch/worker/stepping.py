@@ -55,7 +55,7 @@ class Stepper:
         return logs
 
     def run(self, batch: Batch, traits: Traits, feed: Feed | None = None, specs: Any = None) -> Any:
-        step, checks = self.step, step.trains and run.world > 1
+        step, checks = self.step, self.step.trains and run.world > 1
         due = checks and (self.needs_aligning or step.count in gradient_check.AT_STEPS)
         with run.reporter.doing("prepare") if due or step.count == 0 or not step.is_traced(batch) else nullcontext():
             if due:
@@ -95,4 +95,6 @@ class Stepper:
 def _refuse_stateful_layers(model: Any) -> None:
     for layer in model._flatten_layers():
         if getattr(layer, "stateful", False):
-            run.refuse(f"{layer.name} keeps a state for each row of the batch, so the batch cannot be cut. Use --workers 1")
+            run.refuse(
+                f"{layer.name} keeps a state for each row of the batch, so the batch cannot be cut. Use --workers 1"
+            )

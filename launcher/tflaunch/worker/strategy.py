@@ -43,8 +43,12 @@ def install() -> None:
         cls.__new__ = staticmethod(lambda cls, *args, **kwargs: object.__new__(cls) if _building else connected())
     wrap(Strategy, "__init__", lambda original, *args, **kwargs: original(*args, **kwargs) if _building else None)
     Strategy.__copy__ = Strategy.__deepcopy__ = lambda self, memo=None: self
-    Strategy.num_replicas_in_sync = property(lambda self: 1 if as_one_process() else self.extended._num_replicas_in_sync)
-    wrap_tensorflow("distribute", "get_strategy", lambda original: connected() if _script_asks(original()) else original())
+    Strategy.num_replicas_in_sync = property(
+        lambda self: 1 if as_one_process() else self.extended._num_replicas_in_sync
+    )
+    wrap_tensorflow(
+        "distribute", "get_strategy", lambda original: connected() if _script_asks(original()) else original()
+    )
     wrap_tensorflow("distribute", "has_strategy", lambda original: original() or asked_by_script())
     custom_loops.install()
     summaries.install()

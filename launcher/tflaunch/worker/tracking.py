@@ -35,14 +35,21 @@ class Loop:
                 run.reporter.send("resumed", step=saved.position.step, finished=saved.position.end)
 
     def _groups(self) -> dict[str, list[Any]]:
-        return snapshot.distinct({name: _variables(name, value) for name, value in self.objects.items() if not _is_plain(value)})
+        return snapshot.distinct(
+            {name: _variables(name, value) for name, value in self.objects.items() if not _is_plain(value)}
+        )
 
     def _capture(self, packer: snapshot.Packer) -> dict[str, Any]:
         try:
             plain = packer.value({name: value for name, value in self.objects.items() if _is_plain(value)})
         except snapshot.NotPlain:
             run.refuse("a list or dict given to tflaunch.track holds something other than numbers, text and arrays")
-        content = {"call": self.call, "count": self.count, "plain": plain, "variables": packer.variables(self._groups())}
+        content = {
+            "call": self.call,
+            "count": self.count,
+            "plain": plain,
+            "variables": packer.variables(self._groups()),
+        }
         return {**content, "random": packer.value(snapshot.random_state())}
 
     def pause(self, logs: Any, *, epoch_end: bool, end: bool = False) -> None:
@@ -67,7 +74,9 @@ def _variables(name: str, value: Any) -> list[Any]:
         return [value.state]
     if not hasattr(value, "variables"):
         raise TypeError(f"tflaunch.track cannot save {name}, a {type(value).__name__}. Put plain values in a dict")
-    return list(value.variables() if callable(value.variables) and not isinstance(value.variables, list) else value.variables)
+    return list(
+        value.variables() if callable(value.variables) and not isinstance(value.variables, list) else value.variables
+    )
 
 
 _loop: Loop | None = None

@@ -19,7 +19,19 @@ from typing import Any, NoReturn
 BOOT = Path(__file__).parent.with_name("boot.py")
 FRAMEWORKS = ("tensorflow", "keras", "tf_keras")
 
-_READ_AT_IMPORT = ("TF_", "KERAS_", "XLA_", "OMP_", "KMP_", "MKL_", "OPENBLAS_", "ONEDNN_", "DNNL_", "MPL", "PROTOCOL_B")
+_READ_AT_IMPORT = (
+    "TF_",
+    "KERAS_",
+    "XLA_",
+    "OMP_",
+    "KMP_",
+    "MKL_",
+    "OPENBLAS_",
+    "ONEDNN_",
+    "DNNL_",
+    "MPL",
+    "PROTOCOL_B",
+)
 _READ_LATER = ("TF_CONFIG", "TF_FOLDER", "TF_NUM_", "TF_FORCE_GPU_ALLOW_GROWTH")
 # Slow to import, and safe to fork after. Loaded only for a script that names them.
 _EXTRAS = {"tf_keras": "tf_keras", "TensorBoard": "tensorboard.summary.v2", "sklearn": "sklearn.model_selection"}
@@ -27,7 +39,9 @@ _EXTRAS = {"tf_keras": "tf_keras", "TensorBoard": "tensorboard.summary.v2", "skl
 
 def import_env(env: Mapping[str, str]) -> dict[str, str]:
     """The variables that a library may read once, when it is imported."""
-    found = {key: value for key, value in env.items() if key.startswith(_READ_AT_IMPORT) and not key.startswith(_READ_LATER)}
+    found = {
+        key: value for key, value in env.items() if key.startswith(_READ_AT_IMPORT) and not key.startswith(_READ_LATER)
+    }
     return {"KERAS_BACKEND": "tensorflow", **found}
 
 

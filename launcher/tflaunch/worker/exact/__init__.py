@@ -38,7 +38,9 @@ def install() -> None:
     from tflaunch.worker import calls
 
     if keras.backend.backend() != "tensorflow":
-        run.refuse(f"Keras is set to the {keras.backend.backend()} backend, and tflaunch needs KERAS_BACKEND=tensorflow")
+        run.refuse(
+            f"Keras is set to the {keras.backend.backend()} backend, and tflaunch needs KERAS_BACKEND=tensorflow"
+        )
     calls.install()
     disabled = os.environ.get(SWITCH, "").split(",")
     for name in CORRECTIONS:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import functools
+import sys
+import threading
 import time
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,6 +65,9 @@ class Source:
         self.is_python = not self.is_arrays and adapter != "TFDatasetAdapter"
         if self.is_arrays:
             self.traits = pipelines.Traits(forgetful=True)
+            options = tf.data.Options()
+            options.autotune.enabled = False  # there is nothing to tune, and see `_dispose`
+            self.dataset = self.dataset.with_options(options)
         elif self.is_python:
             pooled = getattr(iterator.data_adapter, "enqueuer", None) is not None
             self.traits = pipelines.Traits(varies=True, races=pooled, runs_python=pooled)
@@ -119,15 +125,28 @@ class Feed:
         return batch.structure.unflatten(batch.leaves)
 
     def _read(self, wanted: int) -> None:
-        if self._iterator is None:
+        if self._iterator is None and not self._ahead:
             self._iterator = iter(self.source.dataset)
         while len(self._ahead) < wanted and not (self._ahead and not isinstance(self._ahead[-1], Batch)):
             try:
                 self._ahead.append(Batch.of(next(self._iterator)))
             except StopIteration:
                 self._ahead.append(_END)
+                self._dispose()
             except Exception as error:  # raised in its turn, as it would be in one process
                 self._ahead.append(error)
+
+    def _dispose(self) -> None:
+        """Deleting an iterator can wait for its autotuner to wake, which takes up to as long as the pass did."""
+        spent, self._iterator = [self._iterator], None
+        if not self.source.is_arrays and not sys.is_finalizing():
+            with suppress(RuntimeError):
+                threading.Thread(target=spent.clear, daemon=True).start()
+
+    def __del__(self) -> None:
+        # What Python or a cache does when an unfinished pass is dropped must come before the next pass.
+        if getattr(self, "_iterator", None) and not (self.source.traits.varies or self.source.traits.caches):
+            self._dispose()
 
     def peek(self) -> Batch | None:
         self._read(2)

@@ -68,12 +68,23 @@ def check(step: Step, batch: Batch, *, rewind: bool) -> None:
 def _from_chief(samples: list[Batch], like: Batch) -> list[Batch]:
     """The workers' own batches may differ, by design or by augmentation."""
     tensors = [tf.nest.flatten(sample.leaves, expand_composites=True) for sample in samples]
-    own = [[tf.io.serialize_tensor(tensor).numpy().hex() for tensor in flat] for flat in tensors] if run.is_chief else None
+    own = (
+        [[tf.io.serialize_tensor(tensor).numpy().hex() for tensor in flat] for flat in tensors]
+        if run.is_chief
+        else None
+    )
     specs = [tf.type_spec_from_value(leaf) for leaf in like.leaves]
-    specs = [tf.RaggedTensorSpec(None, s.dtype, s.ragged_rank, s.row_splits_dtype) if isinstance(s, tf.RaggedTensorSpec) else type(s)(None, s.dtype) for s in specs]
+    specs = [
+        tf.RaggedTensorSpec(None, s.dtype, s.ragged_rank, s.row_splits_dtype)
+        if isinstance(s, tf.RaggedTensorSpec)
+        else type(s)(None, s.dtype)
+        for s in specs
+    ]
     batches = []
     for flat in json.loads(collectives.broadcast(json.dumps(own).encode())):
-        parsed = [tf.io.parse_tensor(bytes.fromhex(text), mine.dtype) for text, mine in zip(flat, tensors[0], strict=True)]
+        parsed = [
+            tf.io.parse_tensor(bytes.fromhex(text), mine.dtype) for text, mine in zip(flat, tensors[0], strict=True)
+        ]
         batches.append(Batch(tf.nest.pack_sequence_as(specs, parsed, expand_composites=True), like.structure))
     return batches
 
@@ -131,7 +142,11 @@ class _Checker:
             suspects = []
         if suspects:
             floor = self._nudged(batch, same_noise)
-            suspects = [(t, key, gap) for t, key, gap in suspects if gap > FLOOR_FACTOR * _distance(getattr(whole, t), getattr(floor, t), key)]
+            suspects = [
+                (t, key, gap)
+                for t, key, gap in suspects
+                if gap > FLOOR_FACTOR * _distance(getattr(whole, t), getattr(floor, t), key)
+            ]
         fault = next((_FAULTS[table].format(getattr(whole, table)[key][0]) for table, key, _ in suspects), None)
         fault = next(filter(None, collectives.share(fault)), None)
         if not fault and self.step.count == 0:

@@ -28,13 +28,19 @@ def install() -> None:
 
 def _apply(original: Any, self: Any, grads: Any, trainable_variables: Any = None, **kwargs: Any) -> None:
     variables = None if trainable_variables is None else list(trainable_variables)
-    _update(list(grads), variables or self._trainable_variables, lambda joined: original(self, joined, variables, **kwargs))
+    _update(
+        list(grads), variables or self._trainable_variables, lambda joined: original(self, joined, variables, **kwargs)
+    )
 
 
 def _apply_gradients(original: Any, self: Any, grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
     pairs = list(grads_and_vars)
     variables = [variable for _, variable in pairs]
-    _update([g for g, _ in pairs], variables, lambda joined: original(self, list(zip(joined, variables, strict=True)), *args, **kwargs))
+    _update(
+        [g for g, _ in pairs],
+        variables,
+        lambda joined: original(self, list(zip(joined, variables, strict=True)), *args, **kwargs),
+    )
     return self._iterations
 
 
@@ -59,7 +65,9 @@ def _update(gradients: list[Any], variables: list[Any], apply: Callable[[list[An
 
 
 def _join(cut: Cut, gradients: Sequence[Any], then: Callable[[list[Any]], object]) -> None:
-    joined = [g if g is None or isinstance(g, tf.IndexedSlices) else tf.convert_to_tensor(g) for g in gradients]
+    joined: list[Any] = [
+        g if g is None or isinstance(g, tf.IndexedSlices) else tf.convert_to_tensor(g) for g in gradients
+    ]
     dense = [index for index, g in enumerate(joined) if isinstance(g, tf.Tensor)]
     sparse = [index for index, g in enumerate(joined) if isinstance(g, tf.IndexedSlices)]
     # Optimizers square and clip the slices of an embedding's gradient one by one, so they must stay slices.

@@ -93,7 +93,7 @@ def _values(variables: list[Any]) -> list[Any]:
 def _agree(occasion: str, variables: list[Any]) -> bool:
     checksum = 0
     for value in _values(variables):
-        checksum = zlib.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8), checksum)
+        checksum = zlib.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data, checksum)
     answers = collectives.meet(occasion, [checksum, zlib.crc32(repr([tuple(v.shape) for v in variables]).encode())])
     if (odd := collectives.odd_one([shapes for _, shapes in answers])) is not None:
         run.diverge(odd, f"its model has other variables than the other workers' model. {_CAUSES}")

@@ -25,9 +25,17 @@ def install() -> None:
 
 
 def _reduce(
-    original: Any, values: Any, sample_weight: Any = None, mask: Any = None, reduction: Any = "sum_over_batch_size", dtype: Any = None
+    original: Any,
+    values: Any,
+    sample_weight: Any = None,
+    mask: Any = None,
+    reduction: Any = "sum_over_batch_size",
+    dtype: Any = None,
 ) -> Any:
-    loss, cut = original(values, sample_weight=sample_weight, mask=mask, reduction=reduction, dtype=dtype), cuts.current()
+    loss, cut = (
+        original(values, sample_weight=sample_weight, mask=mask, reduction=reduction, dtype=dtype),
+        cuts.current(),
+    )
     if not cut:
         return loss
     unreduced = reduction in (None, "none")
@@ -72,6 +80,8 @@ def _call_compiled(original: Any, *args: Any, **kwargs: Any) -> Any:
         notes["compiled"] = False
 
 
-def _average_over_given_size(original: Any, per_example_loss: Any, sample_weight: Any = None, global_batch_size: Any = None) -> Any:
+def _average_over_given_size(
+    original: Any, per_example_loss: Any, sample_weight: Any = None, global_batch_size: Any = None
+) -> Any:
     loss, cut = original(per_example_loss, sample_weight, global_batch_size), cuts.current()
     return cut.unweighted(loss) if cut and global_batch_size is not None else loss

@@ -21,7 +21,9 @@ _CONTAINERS = ("CompileMetrics", "MetricsList")
 
 
 def install() -> None:
-    wrap_overrides(keras.metrics.Metric, {"update_state": _update_state, "result": _result, "reset_state": _reset_state})
+    wrap_overrides(
+        keras.metrics.Metric, {"update_state": _update_state, "result": _result, "reset_state": _reset_state}
+    )
 
 
 def _from_keras(function: Any) -> bool:
@@ -50,14 +52,18 @@ def _update_state(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
     localize(self.variables)
     if cut.can_join((args, kwargs)) and _needs_all_rows(self, args, kwargs):
         args, kwargs = tf.nest.map_structure(
-            lambda leaf: cut.average(leaf) if _is_scalar(leaf) and tf.is_tensor(leaf) and leaf.dtype.is_floating else leaf,
+            lambda leaf: (
+                cut.average(leaf) if _is_scalar(leaf) and tf.is_tensor(leaf) and leaf.dtype.is_floating else leaf
+            ),
             cut.whole((args, kwargs)),
         )
         with cuts.cutting(None):
             return original(self, *args, **kwargs)
     values = (*args, *kwargs.values())
     one_number = bool(values) and _is_scalar(values[0]) and all(value is None for value in values[1:])
-    return _add_up_change(cut, self, lambda: original(self, *args, **kwargs), one_number and isinstance(self, keras.metrics.Mean))
+    return _add_up_change(
+        cut, self, lambda: original(self, *args, **kwargs), one_number and isinstance(self, keras.metrics.Mean)
+    )
 
 
 def _add_up_change(cut: Cut, metric: Any, update: Any, per_batch: bool) -> Any:
@@ -68,7 +74,9 @@ def _add_up_change(cut: Cut, metric: Any, update: Any, per_batch: bool) -> Any:
     variables = [snapshot.backing(variable) for variable in metric.variables]
     if len(variables) > len(before):  # built by this call: the trace has no read of what came before
         cut.must_retrace = True
-    starts = [before.get(id(wrapped), tf.zeros_like(own)) for wrapped, own in zip(metric.variables, variables, strict=True)]
+    starts = [
+        before.get(id(wrapped), tf.zeros_like(own)) for wrapped, own in zip(metric.variables, variables, strict=True)
+    ]
     changes = [own.read_value() - start for own, start in zip(variables, starts, strict=True)]
     for own, start in zip(variables, starts, strict=True):
         own.assign(start, read_value=False)

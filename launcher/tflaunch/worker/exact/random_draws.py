@@ -24,7 +24,13 @@ STATEFUL = {
     "random_standard_normal": "stateless_random_normal",
     "truncated_normal": "stateless_truncated_normal",
 }
-_STATELESS_V2 = ("random_uniform_v2", "random_uniform_int_v2", "random_normal_v2", "truncated_normal_v2", "random_gamma_v3")
+_STATELESS_V2 = (
+    "random_uniform_v2",
+    "random_uniform_int_v2",
+    "random_normal_v2",
+    "truncated_normal_v2",
+    "random_gamma_v3",
+)
 _PER_ELEMENT = ("alpha", "counts", "probs", "lam")
 
 

@@ -87,7 +87,9 @@ def _numbers(value: Any) -> Any:
     return np.asarray(tf.cast(tf.convert_to_tensor(value), tf.float64 if value.dtype == tf.float64 else tf.float32))
 
 
-def _observe(model: Any, cut: Cut | None, record: Rehearsal, logs: Any, before: dict[int, tuple[Any, Any]]) -> Observation:
+def _observe(
+    model: Any, cut: Cut | None, record: Rehearsal, logs: Any, before: dict[int, tuple[Any, Any]]
+) -> Observation:
     gradients = {number: (snapshot.name_of(v), _numbers(g)) for number, (v, g) in enumerate(record.gradients)}
     added = {}
     for layer in model._flatten_layers():
@@ -101,5 +103,7 @@ def _observe(model: Any, cut: Cut | None, record: Rehearsal, logs: Any, before: 
         if variable.dtype != tf.string and variable.synchronization != tf.VariableSynchronization.ON_READ
     }
     items = logs.items() if isinstance(logs, dict) else ()
-    numeric = {key: (key, _numbers(value)) for key, value in items if isinstance(value, tf.Tensor) and value.dtype != tf.string}
+    numeric = {
+        key: (key, _numbers(value)) for key, value in items if isinstance(value, tf.Tensor) and value.dtype != tf.string
+    }
     return Observation(gradients, added, changes, numeric, record.draws)

@@ -14,7 +14,18 @@ from tflaunch.worker.runtime import run
 
 _BATCHERS = ("batch", "padded_batch", "ragged_batch", "sparse_batch")
 # Steps that give the same rows whether a shard is taken before or after them.
-_ROW_WISE = ("map", "filter", "shuffle", "prefetch", "cache", "repeat", "with_options", "flat_map", "interleave", "unbatch")
+_ROW_WISE = (
+    "map",
+    "filter",
+    "shuffle",
+    "prefetch",
+    "cache",
+    "repeat",
+    "with_options",
+    "flat_map",
+    "interleave",
+    "unbatch",
+)
 _READERS = (tf.data.TFRecordDataset, tf.data.TextLineDataset, tf.data.FixedLengthRecordDataset)
 
 
@@ -44,7 +55,7 @@ def _note_reader(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
 
 def shard(data: Any) -> Any | None:
     """None where the data is not a dataset that ends in row-wise steps and one batching step."""
-    steps = []
+    steps: list[tuple[str, dict[str, Any]]] = []
     while hasattr(data, "_tflaunch_step"):
         data, name, arguments = data._tflaunch_step
         steps.insert(0, (name, dict(arguments)))

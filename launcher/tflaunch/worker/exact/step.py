@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,9 @@ class Step:
             _require_rows(batch)
             shapes = [leaf.shape.as_list() for leaf in batch.leaves]
             if specs and len(specs) == len(shapes):  # several steps per execution are traced on the dataset's shapes
-                shapes = [spec.shape.as_list() if spec.shape.rank else own for spec, own in zip(specs, shapes, strict=True)]
+                shapes = [
+                    spec.shape.as_list() if spec.shape.rank else own for spec, own in zip(specs, shapes, strict=True)
+                ]
             if batch.counts:
                 shapes = [[None, *shape[1:]] if shape else shape for shape in shapes]
             signature = self._signature(shapes)
@@ -76,7 +79,10 @@ class Step:
     def _signature(self, shapes: Shapes) -> Shapes:
         for known in self.signatures:
             if list(map(len, known)) == list(map(len, shapes)):
-                shapes = [[a if a == b else None for a, b in zip(*pair, strict=True)] for pair in zip(known, shapes, strict=True)]
+                shapes = [
+                    [a if a == b else None for a, b in zip(*pair, strict=True)]
+                    for pair in zip(known, shapes, strict=True)
+                ]
                 if shapes == known:
                     return known
         self.signatures.append(shapes)
@@ -115,7 +121,8 @@ class Step:
         if not cut.already_cut:
             leaves = [cuts.take_rows(leaf, cut.start, cut.size) for leaf in leaves]
         # Keras's own step does not read the weights again, so its update can wait for the metrics to travel too.
-        cut.may_defer_update, tally = self._is_stock, []
+        cut.may_defer_update = self._is_stock
+        tally: list[Tensor] = []
         with cuts.in_step(cut):
             cut.add_up_later([ballots], tally.extend)
             logs = _agree_on(cut, self._function(structure.unflatten(leaves)))
@@ -125,15 +132,23 @@ class Step:
 def _agree_on(cut: Cut, logs: Any) -> Any:
     """Whatever a custom step returns beside its metrics' results is still this worker's own."""
     flat = tf.nest.flatten(logs)
-    own = [i for i, value in enumerate(flat) if isinstance(value, tf.Tensor) and not any(value is seen for seen in cut.agreed)]
-    for index in own:
-        value = flat[index]
+
+    def set_log(index: int, sums: list[Tensor]) -> None:
+        flat[index] = tf.cast(sums[0], flat[index].dtype)
+
+    def set_variable(variable: Any, sums: list[Tensor]) -> None:
+        variable.assign(sums[0])
+
+    local_rows = cut.size if isinstance(cut.size, int) else None
+    for index, value in enumerate(flat):
+        if not isinstance(value, tf.Tensor) or any(value is seen for seen in cut.agreed):
+            continue
         if value.shape.rank == 0 and value.dtype.is_floating:
-            cut.add_up_later([cut.weighted(value)], lambda sums, i=index: flat.__setitem__(i, tf.cast(sums[0], flat[i].dtype)))  # type: ignore[misc]
-        elif value.shape.rank and value.shape[0] in (None, cut.size if isinstance(cut.size, int) else None) and cut.can_join(value):
+            cut.add_up_later([cut.weighted(value)], partial(set_log, index))
+        elif value.shape.rank and value.shape[0] in (None, local_rows) and cut.can_join(value):
             flat[index] = cut.whole(value)
     for variable in cut.notes.get("local_state", {}).values():
-        cut.add_up_later([cut.weighted(variable.value.read_value())], lambda sums, v=variable: v.assign(sums[0]))  # type: ignore[misc]
+        cut.add_up_later([cut.weighted(variable.value.read_value())], partial(set_variable, variable))
     cut.flush()
     return tf.nest.pack_sequence_as(logs, flat)
 

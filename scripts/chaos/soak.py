@@ -1,0 +1,156 @@
+"""A seeded chaos soak: many faults at random moments must change nothing, leak nothing, and be blamed rightly."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import random
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+Fault = dict[str, Any]
+
+TFLAUNCH = str(Path(sys.executable).with_name("tflaunch"))
+FAULTS_PER_RUN = 20
+EPOCHS = 20
+RUN_TIMEOUT = 1200
+
+IN_PYTHON = ["start", "restore", "step", "step", "step", "validation", "end of epoch"]
+ANY_TIME = [*IN_PYTHON, "mid-step", "mid-step", "checkpoint", "checkpoint"]
+# Each action's weight, the moments at which it can strike, and the kind of failure that must be recorded.
+ACTIONS: dict[str, tuple[float, list[str], str | None]] = {
+    "raise": (3, IN_PYTHON, "exception"),
+    "out of memory": (1, IN_PYTHON, "oom"),
+    "exit 0": (1, IN_PYTHON, "exit"),
+    "hang": (1, ["step", "validation", "end of epoch"], "hang"),
+    "never start": (0.3, ["start"], "startup"),
+    "taken port": (0.7, ["start"], "startup"),
+    "SIGKILL": (5, ANY_TIME, "killed"),
+    "SIGSEGV": (1, ANY_TIME, "killed"),
+    "SIGTERM": (2, ANY_TIME, "killed"),
+    "SIGSTOP": (1, ANY_TIME, "hang"),
+    "kill fork server": (0.5, ANY_TIME, "killed"),
+    "kill agent": (0.7, ANY_TIME, "host_lost"),
+    "kill supervisor": (0.7, ANY_TIME, None),
+}
+HITS_THE_HOST = ("kill fork server", "kill agent")
+
+
+def draw_faults(generator: random.Random, count: int, workers: int) -> list[Fault]:
+    faults = []
+    for action in generator.choices(list(ACTIONS), [weight for weight, _, _ in ACTIONS.values()], k=count):
+        fault = {"action": action, "moment": generator.choice(ACTIONS[action][1]), "rank": generator.randrange(workers)}
+        faults.append({**fault, "after": generator.randint(1, 9), "delay": generator.uniform(0, 0.02)})
+    faults[-1].update(action=generator.choice(["SIGKILL", "raise"]), moment="last step")
+    return faults
+
+
+class Soak:
+    def __init__(self, folder: Path, workers: int) -> None:
+        self.folder, self.workers = folder, workers
+        self.env = {**os.environ, "TFLAUNCH_HOME": str(folder / "home")}
+        self.problems: list[str] = []
+        self.fired: list[Fault] = []
+
+    def command(self, project: Path, *args: str) -> subprocess.CompletedProcess[str]:
+        return subprocess.run(
+            [TFLAUNCH, *args], cwd=project, env=self.env, capture_output=True, text=True, timeout=RUN_TIMEOUT
+        )
+
+    def run(self, name: str, faults: list[Fault]) -> str | None:
+        """Train to the end, and return the weights and logs."""
+        project = self.folder / name
+        project.mkdir()
+        shutil.copy(Path(__file__).with_name("train.py"), project)
+        (project / "plan.json").write_text(json.dumps({"epochs": EPOCHS, "faults": faults}))
+        options = (
+            f"--name {name} -n {self.workers} --seed 1 --max-restarts 999 --hang-timeout 2s --checkpoint-every 2steps"
+        )
+        try:
+            ended = self.command(project, "up", *options.split(), "train.py")
+            # A killed supervisor needs the user, and so do three like failures in a row.
+            while ended.returncode and re.search("supervisor was killed|failed the same way", ended.stdout):
+                ended = self.command(project, "restart", name)
+        except subprocess.TimeoutExpired:
+            self.problems.append(f"{name}: hung")
+            self.command(project, "down", name, "--now")
+            return None
+        status, logs = (
+            json.loads(self.command(project, "status", name, "--json").stdout),
+            self.command(project, "logs", name).stdout,
+        )
+        if status["state"] != "succeeded":
+            self.problems.append(f"{name}: {status['state']}: {status['failures'][-1:]}")
+        self.check_blame(name, [json.loads(line) for line in re.findall("^FAULT (.*)$", logs, re.MULTILINE)], status)
+        self.check_leaks(name, project, Path(status["dir"]))
+        return next(reversed(re.findall("^RESULT (.*)$", logs, re.MULTILINE)), None)
+
+    def check_blame(self, name: str, fired: list[Fault], status: dict[str, Any]) -> None:
+        self.fired += fired
+        recorded = {failure["attempt"]: failure for failure in status["failures"]}
+        for fault in fired:
+            failure, kind = recorded.pop(fault["attempt"], {}), ACTIONS[fault["action"]][2]
+            right_rank = kind is None or fault["action"] in HITS_THE_HOST or failure.get("rank") == fault["rank"]
+            if failure.get("kind") != kind or not right_rank:
+                self.problems.append(f"{name}: {fault} was recorded as {failure or 'nothing'}")
+        self.problems += [f"{name}: a failure without a fault: {failure}" for failure in recorded.values()]
+
+    def own_processes(self) -> list[psutil.Process]:
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get("TFLAUNCH_HOME") == self.env["TFLAUNCH_HOME"] and process.status() != "zombie":
+                    found.append(process)
+        return found
+
+    def check_leaks(self, name: str, project: Path, run: Path) -> None:
+        """A port or a descriptor can only outlive a run inside a process."""
+        for process in psutil.wait_procs(self.own_processes(), timeout=5)[1]:
+            with suppress(psutil.Error):
+                ports = [connection.laddr.port for connection in process.net_connections()]
+                self.problems.append(f"{name}: leaked process {process.cmdline()} with ports {ports}")
+                process.kill()
+        strays = [
+            path for path in project.iterdir() if path.name not in ("train.py", "plan.json", "best.keras", "log.csv")
+        ]
+        strays += [*run.rglob(".partial-*"), *run.rglob("*.tmp"), *run.glob(".tflaunch/attempt-*")]
+        strays += sorted(run.glob("checkpoints/step-*"))[:-3]
+        self.problems += [f"{name}: leaked file {path}" for path in strays]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=200, help="at least this many are injected")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--workers", type=int, default=2)
+    args = parser.parse_args()
+    generator, began = random.Random(args.seed), time.monotonic()
+    soak = Soak(Path(tempfile.mkdtemp(prefix="tflaunch-soak-")), args.workers)
+    expected, number = soak.run("undisturbed", []), 0
+    while len(soak.fired) < args.faults and not soak.problems:
+        number += 1
+        count = min(FAULTS_PER_RUN, args.faults - len(soak.fired))
+        if soak.run(f"run-{number}", draw_faults(generator, count, args.workers)) != expected or not expected:
+            soak.problems.append(f"run-{number}: the weights or logs differ from the undisturbed run's")
+        print(f"run {number}: {len(soak.fired)} faults, {time.monotonic() - began:.0f} s", flush=True)
+    for key in ("action", "moment"):
+        print(f"by {key}:", dict(Counter(fault[key] for fault in soak.fired).most_common()))
+    print(*soak.problems, f"{len(soak.fired)} faults, {len(soak.problems)} problems", sep="\n")
+    if soak.problems:
+        sys.exit(f"The runs are in {soak.folder}")
+    shutil.rmtree(soak.folder)
+
+
+if __name__ == "__main__":
+    main()
