@@ -2,7 +2,9 @@ import pytest
 
 pytest.register_assert_rewrite("lab")
 
-from lab import Lab  # noqa: E402
+from hosts import Hosts, available  # noqa: E402
+
+from lab import ROOT, Lab, need  # noqa: E402
 
 
 @pytest.fixture
@@ -33,3 +35,12 @@ def undisturbed(tmp_path_factory):
     made.run("up", "-n", 2, made.copy("trainer.py"))
     yield made.project
     made.close()
+
+
+@pytest.fixture
+def hosts(lab, tmp_path):
+    """Four sshd hosts. The lab's commands then run in the controller's network."""
+    need(available(), "root, iproute2 and OpenSSH")
+    with Hosts(tmp_path / "hosts", 4, hidden=[lab.project, lab.home, ROOT / "launcher"]) as made:
+        lab.prefix = made.controller
+        yield made

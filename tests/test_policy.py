@@ -14,7 +14,7 @@ class Replay:
     """Stands in for the loop and for agents that answer at once."""
 
     def __init__(self, workers=2, hosts=("a",), spares=(), **limits):
-        table = {name: Host(spare=True) if name in spares else Host() for name in (*hosts, *spares)}
+        table = {name: Host(remote=len(hosts) > 1, spare=name in spares) for name in (*hosts, *spares)}
         self.state = State(Limits(**limits), workers, table)
         self.now, self.actions, self.rows, self.dead = 0.0, [], {}, set()
         self.send("begin")
@@ -33,6 +33,8 @@ class Replay:
                     self.send("lost", host=host, reason="no route")
                 case Connect(host):
                     self.send("ready", host=host, slots=1)
+                case Send(host, {"type": "collect"}) if host not in self.dead:
+                    self.send("collected", host=host)
                 case Send(host, {"type": "clear"}) if host not in self.dead:
                     self.send("cleared", host=host)
                 case Send(_, {"type": "stack", "rank": rank}):
@@ -243,7 +245,7 @@ def test_scaling_is_no_restart():
 EVENTS = st.one_of(
     st.builds(dict, type=st.just("exited"), rank=st.integers(0, 1), code=st.sampled_from([0, 1, -9])),
     st.builds(dict, type=st.sampled_from(["done", "frozen"]), rank=st.integers(0, 1)),
-    st.builds(dict, type=st.just("stopped"), signalled=st.sampled_from([None, 1])),
+    st.builds(dict, type=st.just("stopped"), signalled=st.sampled_from([None, 1]), host=st.just("a")),
     st.builds(dict, type=st.just("lost"), host=st.sampled_from("ab"), reason=st.just("gone")),
     st.builds(dict, type=st.just("stop"), force=st.booleans()),
     st.builds(dict, type=st.just("scale"), workers=st.integers(2, 3)),
@@ -261,3 +263,84 @@ def test_any_events_give_one_failure_per_attempt_and_a_stop_ends_the_run(events)
     attempts = [failure["attempt"] for failure in run.records("failure")]
     assert len(attempts) == len(set(attempts)) and run.state.restarts <= 3
     assert run.outcome
+
+
+def destroy(run, *hosts):
+    run.report(*range(len(run.state.ranks)), phase="train", step=run.state.furthest_step + 5)
+    for host in hosts:
+        run.dead.add(host)
+        run.send("lost", host=host, reason="gone")
+
+
+def test_a_broken_connection_gets_the_same_hosts_again():
+    run = Replay(hosts="ab", spares="c")
+    run.send("lost", host="b", reason="its ssh connection broke")
+    run.send("stopped", signalled=None, host="a")
+    run.wait(1)
+    assert (run.failures, run.launches) == ([(1, "host_lost")], [("a", "b")] * 2)
+
+
+def test_a_spare_comes_after_a_short_wait_and_the_chief_stays():
+    run = Replay(hosts="ab", spares="c")
+    destroy(run, "a")
+    run.wait(9)
+    assert len(run.launches) == 1
+    run.wait(2)
+    run.dead.clear()
+    run.wait(20)
+    assert run.launches[1:] == [("b", "c")]
+    run.send("exited", rank=1, code=-9)
+    run.wait(1)
+    assert run.launches[2:] == [("b", "a")]
+
+
+def test_a_run_shrinks_and_grows_again_without_a_restart():
+    run = Replay(workers=3, hosts="abc", min_workers=2, max_restarts=1)
+    destroy(run, "b")
+    run.wait(12)
+    run.dead.clear()
+    run.report(0, 1, phase="train")
+    run.wait(10)
+    run.send("stopped", signalled=None)
+    assert (run.launches[1:], run.failures) == ([("a", "c"), ("a", "b", "c")], [(1, "host_lost")])
+
+
+def test_without_a_spare_a_lost_host_ends_the_run():
+    run = Replay(hosts="ab")
+    destroy(run, "b")
+    run.wait(62)
+    assert run.outcome == "failed" and "--min-workers" in run.state.outcome.message
+
+
+def test_a_silent_host_is_blamed_and_not_its_waiting_peer():
+    run = Replay(hosts="ab", hang_timeout=3)
+    run.report(0, 1, phase="train", waiting="step")
+    run.dead.add("b")
+    run.wait(12)
+    assert run.failures == [(1, "host_lost")]
+
+
+@pytest.mark.parametrize("silently", [True, False])
+def test_losing_every_host_is_the_controllers_outage(silently):
+    run = Replay(hosts="ab", max_restarts=0)
+    run.dead.update("ab") if silently else destroy(run, "a", "b")
+    run.wait(600)
+    run.dead.clear()
+    run.wait(10)
+    assert (run.failures, run.outcome, run.launches) == ([(None, "host_lost")], None, [("a", "b")] * 2)
+
+
+def test_a_host_that_keeps_failing_is_set_aside():
+    run = Replay(hosts="ab", spares="c")
+    for _ in range(3):
+        run.send("exited", rank=1, code=-11)
+        run.wait(3)
+    assert (run.launches[-1], run.outcome) == (("a", "c"), None)
+
+
+def test_a_stop_names_the_hosts_that_it_cannot_reach():
+    run = Replay(hosts="ab")
+    destroy(run, "b")
+    run.wait(2)
+    run.send("stop")
+    assert run.outcome == "stopped" and run.state.outcome.message.startswith("b could not be reached")

@@ -2,15 +2,21 @@
 
 Supervisor to agent
     configure   the run's folders, interpreter and environment; answered by `ready`
+    file        a piece of a project file that the agent asked for with `need`; `shipped` follows the last
     reserve     hold ports for an attempt; answered by `ports`
+    listen, dial   try the peers' addresses; answered by `listening` and `dialed`
+    flush       send any newer checkpoints (see `store.mirror`); answered by `flushed`
     launch      start this host's workers; each is answered by `started`
     tell        pass `message` on to every worker: `stop` (checkpoint and leave) or `release` (all are done)
     stack       dump one worker's Python stack; answered by `stack`
     clear       kill every worker; answered by `cleared`
+    collect     send the last checkpoints, and the script's files as `run_file` and `work_file`; answered by `collected`
+    clean       remove old runs; answered by `cleaned`
     ping        proof of life
 
 Agent to supervisor
     beat        proof of life, with each worker's latest `progress`, CPU and memory
+    log         a piece of a remote worker's output
     exited, frozen, notice, and `unusable` when the host cannot run workers at all
 
 Worker to supervisor, with `attempt` and `rank` added by the agent
@@ -33,11 +39,13 @@ Message = dict[str, Any]
 Phase = Literal["script", "prepare", "train", "callback", "loop"]
 
 BEAT_INTERVAL = 0.25
+REPLIES = ("ports", "listening", "dialed", "flushed")
 JOURNALED = ("epoch", "checkpoint", "resumed", "file", "notice")
 
 # A worker writes this line to its log before its traceback. The view shows only the culprit's, from the journal.
 END_OF_OUTPUT = "--- tflaunch: this worker ended with an error ---"
 
+ALLREDUCE_PROGRAM = "<allreduce>"  # in place of a script: the one that `doctor` runs, which every host has
 INPUT_MODES = ("slice", "shard", "own")
 SETTINGS_VARIABLE = "TFLAUNCH_WORKER_SETTINGS"
 

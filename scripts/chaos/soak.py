@@ -80,8 +80,9 @@ class Soak:
         try:
             ended = self.command(project, "up", *options.split(), "train.py")
             # A killed supervisor needs the user, and so do three like failures in a row.
-            while ended.returncode and re.search("supervisor was killed|failed the same way", ended.stdout):
-                ended = self.command(project, "restart", name)
+            for _ in faults:
+                if ended.returncode and re.search("supervisor was killed|failed the same way", ended.stdout):
+                    ended = self.command(project, "restart", name)
         except subprocess.TimeoutExpired:
             self.problems.append(f"{name}: hung")
             self.command(project, "down", name, "--now")

@@ -52,6 +52,20 @@ def _gpus(env: dict[str, str]) -> list[str]:
     return [name.strip() for name in visible.split(",") if name.strip() and not name.strip().startswith("-")]
 
 
+def memory() -> int | None:
+    """Bytes available."""
+    with suppress(OSError, IndexError):
+        return 1024 * int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0])
+    return None
+
+
+def start_time(pid: int) -> int | None:
+    """With its id, this identifies a process."""
+    with suppress(OSError):
+        return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19])
+    return None
+
+
 def oom_kills() -> int:
     """How many processes the kernel has killed for memory: in our cgroup if that is known, else on the host."""
     for path in (*(folder / "memory.events" for folder in own_cgroups()), Path("/proc/vmstat")):

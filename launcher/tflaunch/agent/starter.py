@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import tflaunch
+from tflaunch.agent.preparation import Host
 from tflaunch.channel import Channel, Poller
 from tflaunch.protocol import Message, encode
 
@@ -32,19 +33,20 @@ class Starter:
     def __init__(
         self,
         poller: Poller,
-        config: Message,
+        host: Host,
         import_env: dict[str, str] | None,
-        lock: int,
         on_message: Callable[[Message], None],
         on_close: Callable[[], None],
     ) -> None:
+        config, lock = host.config, host.lock
+        assert lock is not None
         self._socket, theirs = socket.socketpair()
         read_fd, their_fd = os.pipe()
         with theirs:
             try:
                 self.process = subprocess.Popen(
                     [
-                        config["python"],
+                        host.python,
                         str(BOOT),
                         "tflaunch.worker.forkserver",
                         str(theirs.fileno()),
@@ -53,8 +55,8 @@ class Starter:
                     ],
                     stdin=subprocess.DEVNULL,
                     stdout=2,
-                    cwd=config["project"],
-                    env=worker_environment({**os.environ, **config["env"]}, config["seed"], config["raw"]),
+                    cwd=host.project,
+                    env=worker_environment(host.env, config["seed"], config["raw"]),
                     pass_fds=[theirs.fileno(), their_fd, lock],
                     start_new_session=True,
                 )
@@ -63,9 +65,7 @@ class Starter:
         self._replies = Channel(poller, read_fd, os.dup(read_fd), on_message, on_close)
         self._backlog: list[tuple[bytes, list[int]]] = []
         self.ready = False
-        self._send(
-            encode({"type": "prepare", "argv": config["argv"], "raw": config["raw"], "import_env": import_env}), []
-        )
+        self._send(encode({"type": "prepare", "argv": host.argv, "raw": config["raw"], "import_env": import_env}), [])
 
     def start(self, request: Message, fds: list[int]) -> None:
         """Takes over `fds`. Requests wait here while the server imports, as they could fill the socket."""

@@ -28,7 +28,7 @@ for _launcher in (start.up, checks.verify):
 _COMMANDS: list[Callable[..., None]] = [
     *(inspect.status, inspect.ls, inspect.logs),
     *(control.attach, control.wait, control.down, start.restart, control.scale),
-    project.init,
+    *(checks.doctor, project.clean, project.init),
 ]
 for _command in _COMMANDS:
     app.command()(_command)

@@ -1,16 +1,20 @@
-"""`verify`."""
+"""`verify` and `doctor`."""
 
 from __future__ import annotations
 
 import functools
+import json
 import signal
 import tempfile
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from tflaunch import text
 from tflaunch.cli import options
+from tflaunch.protocol import ALLREDUCE_PROGRAM
 from tflaunch.spec.values import MAX_WORKERS
 
 
@@ -50,3 +54,22 @@ def verify(
         result = verdict.judge(run, workers)
     print_verdict(result)
     raise typer.Exit(0 if result.agrees else 1)
+
+
+def doctor(cluster: options.Cluster = None, python: options.Python = None, as_json: options.Json = False) -> None:
+    """Check every host that `up` would use, and say how to mend what is wrong."""
+    from tflaunch.doctor.checks import examine
+    from tflaunch.supervisor.settings import Flags, resolve
+    from tflaunch.ui.diagnosis import print_checks
+
+    config, environment = resolve(Flags(ALLREDUCE_PROGRAM, cluster=cluster, python=python))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with tempfile.TemporaryDirectory(prefix="tflaunch-doctor-") as folder:
+        say = (lambda _: None) if as_json else lambda message: print(text.printable(f"tflaunch: {message}"), flush=True)
+        checks = examine(config, environment, Path(folder), say)
+    works = all(check.status != "failed" for check in checks)
+    if as_json:
+        print(json.dumps({"ok": works, "checks": [asdict(check) for check in checks]}, indent=2))
+    else:
+        print_checks(checks, works)
+    raise typer.Exit(0 if works else 1)

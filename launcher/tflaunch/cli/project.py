@@ -1,4 +1,4 @@
-"""`init`."""
+"""`init` and `clean`."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from typing import Annotated
 import typer
 
 from tflaunch import text
+from tflaunch.cli import options
+from tflaunch.store import runs
 
 
 def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to write.")] = Path()) -> None:
@@ -17,3 +19,39 @@ def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to 
     for path, written in copy_examples(folder):
         print(text.printable(f"{'wrote' if written else 'kept '} {path}"))
     print("Next, in that folder: tflaunch up --workers 2 workloads/ionosphere.py")
+
+
+def clean(
+    name: Annotated[str | None, typer.Argument(help="Only this run. Default: every run that is not live.")] = None,
+    cluster: options.Cluster = None,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Also remove the project copies, with what setup built.")
+    ] = False,
+) -> None:
+    """Remove old run data from the remote hosts. What has come back to this machine stays."""
+    from tflaunch.spec.config import RunConfig
+    from tflaunch.supervisor import cleaning, settings
+
+    live = [
+        RunConfig.from_json(paths.config.read_bytes()).run_id for paths in runs.all_runs() if runs.is_supervised(paths)
+    ]
+    if name:
+        config = RunConfig.from_json(runs.find(name).config.read_bytes())
+        hosts, remote, only = config.hosts, config.remote, config.run_id
+    else:
+        spec = settings.find_spec(cluster)
+        hosts, remote, only = (
+            [settings.remote_host(entry, spec) for entry in spec.hosts],
+            settings.remote_settings(spec),
+            None,
+        )
+    results = cleaning.clean(hosts, remote, only=only, spare=live, everything=everything)
+    for host, result in results.items():
+        if isinstance(result, dict):
+            kept = f", kept {text.plural(result['live'], 'live run')}" if result["live"] else ""
+            print(f"{host}: removed {text.plural(result['runs'], 'run')} ({text.size(result['bytes'])}){kept}")
+        else:
+            print(text.printable(f"{host}: {result.reason}."))
+    if not results:
+        print("There are no remote hosts, so there is nothing to clean.")
+    raise typer.Exit(0 if all(isinstance(result, dict) for result in results.values()) else 1)

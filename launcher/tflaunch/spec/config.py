@@ -18,6 +18,24 @@ class HostConfig:
     python: str
     workers: int | None = None
     gpus: list[int] | None = None  # None takes all that the host has
+    address: str | None = None
+    spare: bool = False
+
+    @property
+    def is_local(self) -> bool:
+        return self.name == LOCALHOST
+
+
+@dataclass
+class Remote:
+    """How hosts are reached and prepared."""
+
+    workdir: str = "~/tflaunch"
+    setup: str | None = None
+    include: list[str] = field(default_factory=list)
+    max_upload: int = 2**29
+    ssh_config: str | None = None
+    ssh_options: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -36,7 +54,19 @@ class RunConfig:
     max_restarts: int | None = None
     hang_timeout: float | None = None
     checkpoint_dir: str | None = None
+    ports: tuple[int, int] | None = None
+    token: str = ""  # tells this run's folder on a host from that of an older run of the same name
+    generation: int = 0  # counts `restart --fresh`
+    remote: Remote = field(default_factory=Remote)
     training: Training = field(default_factory=Training)
+
+    @property
+    def run_id(self) -> str:
+        return f"{self.name}-{self.token}"
+
+    @property
+    def has_remote_hosts(self) -> bool:
+        return not all(host.is_local for host in self.hosts)
 
     def to_json(self) -> bytes:
         return json.dumps({"format": FORMAT, **asdict(self)}, indent=1).encode()
@@ -47,4 +77,4 @@ class RunConfig:
         if data.pop("format") > FORMAT:
             raise UsageError("this run was started by a newer tflaunch. Upgrade tflaunch to continue it.")
         hosts = [HostConfig(**host) for host in data.pop("hosts")]
-        return cls(hosts=hosts, training=Training(**data.pop("training")), **data)
+        return cls(hosts=hosts, remote=Remote(**data.pop("remote")), training=Training(**data.pop("training")), **data)

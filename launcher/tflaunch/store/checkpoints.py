@@ -8,6 +8,7 @@ that outlives its attempt cannot replace a later one's work.
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -24,6 +25,7 @@ FORMAT = 1
 MANIFEST = "manifest.json"
 _NAME = re.compile(r"step-([0-9]+)-fit-([0-9]+)-attempt-([0-9]+)(-end)?")
 _PARTIAL = ".partial-"
+OUTGOING = ".outgoing-"
 
 
 class Damaged(Exception):
@@ -51,9 +53,18 @@ class Position:
         return cls(int(match[1]), int(match[2]), bool(match[4]), int(match[3])) if match else None
 
 
-def scan(folder: Path) -> list[Position]:
-    """Oldest first."""
+def _all(folder: Path) -> list[Position]:
     return sorted(position for path in folder.glob("step-*") if (position := Position.parse(path.name)))
+
+
+def scan(folder: Path) -> list[Position]:
+    """Oldest first. When a `fit` trains on in a later attempt, what later calls made of its old result is void."""
+    valid, latest = [], 0
+    for _, of_fit in itertools.groupby(sorted(_all(folder), key=lambda position: position.fit), lambda p: p.fit):
+        kept = [position for position in of_fit if position.attempt >= latest]
+        valid += kept
+        latest = max([latest, *(position.attempt for position in kept)])
+    return sorted(valid)
 
 
 def digest(parts: Iterable[Any]) -> str:
@@ -80,13 +91,18 @@ def read_manifest(checkpoint: Path) -> dict[str, Any]:
 
 
 def read_blob(checkpoint: Path, name: str) -> bytes:
+    check_blob(checkpoint, name)
+    return (checkpoint / name).read_bytes()
+
+
+def check_blob(checkpoint: Path, name: str) -> None:
     try:
-        data = (checkpoint / name).read_bytes()
+        with open(checkpoint / name, "rb") as file:
+            found = digest(iter(lambda: file.read(2**20), b""))
     except OSError:
         raise Damaged("one of its files is missing") from None
-    if digest([data]) != name:
+    if found != name:
         raise Damaged("one of its files fails its checksum")
-    return data
 
 
 class Draft:
@@ -120,9 +136,6 @@ class Draft:
     def commit(self, position: Position, content: dict[str, Any]) -> None:
         manifest = {"format": FORMAT, "sha256": _seal(content), "content": content}
         self._write(MANIFEST, [json.dumps(manifest).encode()])
-        self.publish(position)
-
-    def publish(self, position: Position) -> None:
         _sync_folder(self.path)
         remove(self._folder, position)
         self.path.rename(self._folder / position.name)
@@ -155,19 +168,19 @@ def prune(folder: Path, keep: int) -> None:
     """Keep the newest by step, and the last state of every `fit`."""
     positions = scan(folder)
     last_of_fit = {position.fit: position for position in positions}
-    for position in positions[:-keep]:
-        if last_of_fit[position.fit] != position:
+    for position in {*_all(folder)} - {*positions[-keep:]}:
+        if last_of_fit.get(position.fit) != position:
             remove(folder, position)
 
 
-def sweep(folder: Path) -> None:
+def sweep(folder: Path, prefix: str = _PARTIAL) -> None:
     """Remove what a killed writer left."""
-    for path in folder.glob(_PARTIAL + "*"):
+    for path in folder.glob(prefix + "*"):
         shutil.rmtree(path, ignore_errors=True)
 
 
 def clear(folder: Path) -> None:
-    for position in scan(folder):
+    for position in _all(folder):
         remove(folder, position)
     sweep(folder)
 

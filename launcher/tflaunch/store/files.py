@@ -31,6 +31,13 @@ def try_lock(path: Path, *, shared: bool = False) -> int | None:
     return fd
 
 
+def is_held(lock: Path) -> bool:
+    fd = try_lock(lock, shared=True)
+    if fd is not None:
+        os.close(fd)
+    return fd is None
+
+
 @contextmanager
 def locked(path: Path) -> Iterator[int]:
     fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 import re
@@ -79,8 +80,8 @@ class RunPaths:
         """Shared by one host's workers, and removed when the attempt ends."""
         return self.internal / f"attempt-{attempt}"
 
-    def sources(self, launch: int) -> Path:
-        return self.internal / f"sources-{launch}"
+    def pinned_source(self, launch: int, path: str) -> Path:
+        return self.internal / f"sources-{launch}" / hashlib.sha256(os.fsencode(path)).hexdigest()
 
     def create(self) -> None:
         for folder in (self.root, self.internal, self.logs, self.requests):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tflaunch.errors import UsageError
 from tflaunch.protocol import Message, encode
-from tflaunch.store.files import try_lock, write_atomically
+from tflaunch.store.files import is_held, write_atomically
 from tflaunch.store.journal import JournalReader
 from tflaunch.store.paths import RunPaths
 from tflaunch.store.summary import Event, Summary
@@ -79,21 +79,14 @@ def find(name: str | None) -> RunPaths:
     return runs[-1]
 
 
-def _is_held(lock: Path) -> bool:
-    fd = try_lock(lock, shared=True)
-    if fd is not None:
-        os.close(fd)
-    return fd is None
-
-
 def is_supervised(paths: RunPaths) -> bool:
-    return _is_held(paths.supervisor_lock)
+    return is_held(paths.supervisor_lock)
 
 
 def wait_for_processes(paths: RunPaths) -> None:
     """After a run's end. Agents whose supervisor was killed take a few seconds to stop their workers."""
     deadline = time.monotonic() + LEAVING_TIME
-    while any(map(_is_held, paths.internal.glob("*.lock"))) and time.monotonic() < deadline:
+    while any(map(is_held, paths.internal.glob("*.lock"))) and time.monotonic() < deadline:
         time.sleep(0.01)
 
 
@@ -128,6 +121,18 @@ class Follower:
             message = f"the supervisor was killed, or the machine went down (see {self.paths.supervisor_log})"
             summary.apply({"type": "state", "time": summary.updated, "state": "failed", "message": message})
         return summary, events
+
+
+def wait_or_stop(paths: RunPaths) -> Summary:
+    """Wait for a run that only serves this command, and stop it if the wait is interrupted."""
+    follower = Follower(paths)
+    try:
+        while not (summary := follower.poll()[0]).ended:
+            time.sleep(0.05)
+        return summary
+    finally:
+        request(paths, {"type": "stop", "force": True})
+        wait_for_processes(paths)
 
 
 def summarize(paths: RunPaths) -> Summary:

@@ -59,6 +59,8 @@ def raised(state: State, event: Message) -> Fault:
         if re.search(pattern, f"{cause}\n{detail}", re.DOTALL):
             kind, retry, cause = known_kind, known_retry, f"{cause.rstrip('.')}. {meaning}"
             break
+    if event.get("missing"):
+        retry, cause = False, f"{cause.rstrip('.')}. {event['missing']}"
     what = {"oom": "ran out of memory", "diverged": "parted from the others"}.get(kind, "failed")
     return _fault(
         state,
@@ -89,6 +91,10 @@ def exited(state: State, event: Message) -> Fault:
         cause = next((line for line in traceback.splitlines() if line[:1].strip()), "an exception")
         return raised(
             state, {**event, "kind": "exception", "retry": True, "message": cause, "detail": header + traceback}
+        )
+    if event.get("missing"):
+        return _fault(
+            state, index, "exit", f"exited with code {code}", f". {event['missing']}", detail=tail, retry=False
         )
     return _fault(state, index, "exit", f"exited with code {code}", detail=tail, signature=f"exit {code}")
 

@@ -13,20 +13,19 @@ from functools import partial
 from pathlib import Path
 
 from tflaunch.channel import Poller
-from tflaunch.protocol import JOURNALED, Message, WorkerSettings
+from tflaunch.protocol import JOURNALED, REPLIES, Message
 from tflaunch.spec import placement
 from tflaunch.spec.config import RunConfig
-from tflaunch.spec.placement import Machine
-from tflaunch.store import runs
+from tflaunch.store import checkpoints, runs
 from tflaunch.store.files import write_atomically
 from tflaunch.store.journal import JournalWriter
 from tflaunch.store.paths import RunPaths
-from tflaunch.supervisor import launches
+from tflaunch.supervisor.connection import Connection, Context, version_mismatch
+from tflaunch.supervisor.launcher import Conversation, Launcher
 from tflaunch.supervisor.policy import decide
 from tflaunch.supervisor.recorder import Recorder
 from tflaunch.supervisor.state import Action, Connect, Disconnect, Host, Launch, Limits, Record, Send, State
-from tflaunch.transports import local
-from tflaunch.transports.link import Link
+from tflaunch.transports import shipment
 
 TICK = 0.1
 PING_INTERVAL = 1.0
@@ -38,27 +37,35 @@ class Supervisor:
     def __init__(self, paths: RunPaths, *, fresh: bool) -> None:
         self.paths = paths
         self.config = config = RunConfig.from_json(paths.config.read_bytes())
-        self.env: dict[str, str] = json.loads(paths.env.read_bytes())
+        env: dict[str, str] = json.loads(paths.env.read_bytes())
         self.hosts = {host.name: host for host in config.hosts}
-        self.recorder = Recorder(JournalWriter(paths), self.env.values())
+        self.recorder = Recorder(JournalWriter(paths), env.values())
         self.summary = self.recorder.journal.summary
-        self.first_attempt = self.summary.attempt + 1 if self.summary.launched else 0
+        launch = self.summary.attempt + 1 if self.summary.launched else 0
         self.state = State(
-            Limits(config.max_restarts, config.hang_timeout),
+            Limits(config.max_restarts, config.hang_timeout, config.min_workers),
             config.workers,
-            {name: Host() for name in self.hosts},
-            attempt=self.first_attempt - 1,
+            {
+                host.name: Host(not host.is_local, host.spare, host.workers or len(host.gpus or [0]))
+                for host in config.hosts
+            },
+            attempt=launch - 1,
             next_is_restart=self.summary.launched,
         )
-        self.poller = Poller()
+        self.recorder.record("supervisor", {"pid": os.getpid(), "fresh": fresh})
+        self.context = Context(
+            Poller(), paths, config, env, launch, shipment.gather(config) if config.has_remote_hosts else None
+        )
+        checkpoints.sweep(self.context.checkpoints, checkpoints.OUTGOING)
         self.events: deque[Message] = deque([{"type": "begin"}])
-        self.links: dict[str, Link] = {}
-        self.machines: dict[str, Machine] = {}
-        self.seats: dict[str, list[launches.Seat]] = {}
-        self.ports: dict[str, list[int]] = {}
+        self.connections: dict[str, Connection] = {}
+        self.launcher = Launcher(
+            self.context, self.connections, lambda message: self._receive(message.get("host", ""), message)
+        )
+        self.conversation: Conversation | None = None
+        self.reference: Connection | None = None  # whose versions the other hosts must have
         self.script_digest = self._digest_script()
         self.now = 0.0
-        self.recorder.record("supervisor", {"pid": os.getpid(), "fresh": fresh})
 
     def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -66,22 +73,23 @@ class Supervisor:
         try:
             self._loop()
         finally:
-            self._close_links()
+            self._close_connections()
         assert self.state.outcome
         self.recorder.record("state", {"state": self.state.outcome.state, "message": self.state.outcome.message})
         self.recorder.journal.close()
 
     def _loop(self) -> None:
         last, next_tick, next_ping = time.monotonic(), 0.0, 0.0
+        sending = False
         while self.state.phase != "ended":
-            self.poller.poll(0 if self.events else TICK)
+            self.context.poller.poll(0 if self.events or sending else TICK)
             # Time in which this process did not run, as under SIGSTOP, must not count against the workers.
             clock = time.monotonic()
             self.now, last = self.now + min(clock - last, STALL), clock
             if self.now >= next_ping:
                 next_ping = self.now + PING_INTERVAL
-                for link in self.links.values():
-                    link.send({"type": "ping"})
+                for connection in self.connections.values():
+                    connection.send({"type": "ping"})
             if self.now >= next_tick:
                 next_tick = self.now + TICK
                 self._take_requests()
@@ -91,6 +99,9 @@ class Supervisor:
                 self.state, actions = decide(self.state, self.events.popleft(), self.now)
                 for action in actions:
                     self._act(action)
+            if self.conversation and self.state.phase == "running":
+                self.conversation.advance()
+            sending = self.context.pump()
 
     def _take_requests(self) -> None:
         for request in runs.take_requests(self.paths):
@@ -104,54 +115,44 @@ class Supervisor:
         match action:
             case Record(type, fields):
                 self.recorder.record(type, fields)
-            case Send(host, message) if host in self.links:
-                self.links[host].send(message)
+            case Send(host, message) if host in self.connections:
+                self.connections[host].send(message)
             case Connect(host):
-                self._connect(host)
-            case Disconnect(host) if host in self.links:
-                self.links.pop(host).kill()
+                self.connections[host] = Connection(self.context, self.hosts[host], partial(self._receive, host))
+            case Disconnect(host) if host in self.connections:
+                connection = self.connections.pop(host)
+                connection.close()
+                connection.link.kill()
+                if self.conversation:
+                    self.conversation.forget(host)
             case Launch(attempt, hosts):
-                self._reserve(attempt, hosts)
+                self._launch(attempt, hosts)
 
-    def _connect(self, name: str) -> None:
-        def on_close(reason: str) -> None:
-            self.events.append({"type": "lost", "host": name, "reason": reason})
-
-        config = self.config
-        link = Link(self.poller, local.command(), self.paths.agent_log(name), partial(self._receive, name), on_close)
-        self.links[name] = link
-        link.send(
-            {
-                "type": "configure",
-                "host": name,
-                "run_dir": str(self.paths.root),
-                "project": config.project,
-                "python": self.hosts[name].python,
-                "argv": [config.script, *config.args],
-                "env": self.env,
-                "seed": config.training.seed,
-                "raw": config.raw,
-            }
-        )
+    def _launch(self, attempt: int, hosts: tuple[str, ...]) -> None:
+        # Other workers run their sources as first read, but nothing is loaded into a raw one.
+        if self.config.raw and self._digest_script() != self.script_digest:
+            reason = f"{self.config.script} has changed since the run began. `tflaunch restart` takes the edits"
+            self.events.append({"type": "abort", "message": reason})
+            self.conversation = None
+        else:
+            steps = self.launcher.steps(attempt, hosts, self.summary.checkpoint_step)
+            self.conversation = Conversation(steps, self.connections, attempt)
 
     def _receive(self, host: str, message: Message) -> None:
         type = message["type"]
-        current = message.get("attempt", self.state.attempt) == self.state.attempt
         if type in JOURNALED:
             self.recorder.record(type, {key: value for key, value in message.items() if key != "type"})
-        elif not current:
+            if type == "checkpoint" and self.hosts[host].is_local:
+                self._copy_checkpoint_out()
+        elif message.get("attempt", self.state.attempt) != self.state.attempt:
             return
-        elif type == "ports":
-            self.ports[host] = message["ports"]
-            if len(self.ports) == len(self.seats) and self.state.phase == "running":
-                self._launch()
+        elif type in REPLIES:
+            if self.conversation:
+                self.conversation.hear(host, message)
         elif type == "started":
             self.recorder.record("worker", {"rank": message["rank"], "state": "starting", "pid": message["pid"]})
         elif type == "ready":
-            self.machines[host] = Machine(**message["machine"])
-            self.events.append(
-                {"type": type, "host": host, "slots": placement.slots(self.hosts[host], self.machines[host])}
-            )
+            self._admit(self.connections[host])
         else:
             if type == "beat" and self.state.phase in ("running", "judging"):
                 for row in message["workers"]:
@@ -159,41 +160,31 @@ class Supervisor:
                         self.recorder.note_progress(row)
             self.events.append({**message, "host": host})
 
-    def _reserve(self, attempt: int, hosts: tuple[str, ...]) -> None:
-        # Other workers run their sources as first read, but nothing is loaded into a raw one.
-        if self.config.raw and self._digest_script() != self.script_digest:
-            message = f"{self.config.script} has changed since the run began. `tflaunch restart` takes the edits."
-            self.events.append({"type": "unusable", "host": hosts[0], "message": message})
-            return
-        self.seats, self.ports = {}, {}
-        for seat in launches.seat(self.config, hosts, self.machines):
-            self.seats.setdefault(seat.host.name, []).append(seat)
-        for name, own in self.seats.items():
-            self.links[name].send({"type": "reserve", "attempt": attempt, "count": len(own)})
+    def _admit(self, connection: Connection) -> None:
+        host = connection.host
+        if self.reference is None or (self.reference.host.spare and not host.spare and not self.state.ranks):
+            other, self.reference = self.reference, connection
+            if other and (reason := version_mismatch(other, connection)):
+                self.events.append({"type": "unusable", "host": other.host.name, "reason": reason})
+        if reason := version_mismatch(connection, self.reference):
+            self.events.append({"type": "unusable", "host": host.name, "reason": reason})
+        else:
+            self.events.append({"type": "ready", "host": host.name, "slots": placement.slots(host, connection.machine)})
 
-    def _launch(self) -> None:
-        config = self.config
-        endpoints = [placement.endpoint("127.0.0.1", port) for name in self.seats for port in self.ports[name]]
-        settings = WorkerSettings(
-            run_dir=str(self.paths.root),
-            checkpoint_dir=config.checkpoint_dir or str(self.paths.checkpoints),
-            secret_keys=list(self.env),
-            launch=self.first_attempt,
-            expected_step=self.summary.checkpoint_step,
-            nccl=launches.can_use_nccl([seat for own in self.seats.values() for seat in own]),
-            training=config.training,
-        )
-        for name, own in self.seats.items():
-            self.links[name].send(launches.launch_message(self.state.attempt, own, endpoints, settings, config.raw))
+    def _copy_checkpoint_out(self) -> None:
+        """A remote chief sends its checkpoints here. Those of a local chief go to another machine."""
+        other = next((other for other in self.connections.values() if other.facts and other.needs_copies), None)
+        if other:
+            other.mirror.push()
 
     def _digest_script(self) -> bytes | None:
         with suppress(OSError):
             return hashlib.sha256(Path(self.config.project, self.config.script).read_bytes()).digest()
         return None
 
-    def _close_links(self) -> None:
-        for link in self.links.values():
-            link.close()
+    def _close_connections(self) -> None:
+        for connection in self.connections.values():
+            connection.close()
         deadline = time.monotonic() + AGENT_EXIT_TIME
-        for link in self.links.values():
-            link.wait(deadline)
+        for connection in self.connections.values():
+            connection.link.wait(deadline if connection.has_answered else 0.0)

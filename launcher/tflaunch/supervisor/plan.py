@@ -8,28 +8,44 @@ import shlex
 from tflaunch import text
 from tflaunch.agent import machine
 from tflaunch.spec import placement
-from tflaunch.spec.config import RunConfig
+from tflaunch.spec.config import HostConfig, RunConfig
+from tflaunch.spec.hosts import split_target
 from tflaunch.store import runs
 from tflaunch.supervisor import launches
+from tflaunch.transports import shipment
 
 FIRST_SHOWN_PORT = 20000
 
 
+def _address(config: RunConfig, host: HostConfig) -> str:
+    return "127.0.0.1" if not config.has_remote_hosts else host.address or split_target(host.name)[1]
+
+
 def describe(config: RunConfig, env: dict[str, str]) -> str:
-    machines = {host.name: machine.inspect({**os.environ, **env}) for host in config.hosts}
-    slots = {host.name: placement.slots(host, machines[host.name]) for host in config.hosts}
+    here, unknown = machine.inspect({**os.environ, **env}), placement.Machine([], 1, [])
+    machines = {host.name: here if host.is_local else unknown for host in config.hosts}
+    slots = {host.name: placement.slots(host, machines[host.name]) for host in config.hosts if not host.spare}
     seats = launches.seat(config, placement.place(slots, config.workers or sum(slots.values())), machines)
-    endpoints = [placement.endpoint("127.0.0.1", FIRST_SHOWN_PORT + seat.rank) for seat in seats]
+    first_port = config.ports[0] if config.ports else FIRST_SHOWN_PORT
+    endpoints = [placement.endpoint(_address(config, seat.host), first_port + seat.index) for seat in seats]
     name = config.name or next(runs.free_names(config.script, runs.runs_folder()))
     lines = [
         f"{name}: {text.plural(len(seats), 'worker')} in {config.project}",
         "Nothing is started. The ports are examples: free ones are chosen at the start.",
     ]
+    if config.has_remote_hosts:
+        files = shipment.gather(config).files
+        size = text.size(sum(size for size, *_ in files.values()))
+        lines.append(
+            f"No host was contacted, so their GPUs and addresses are not known. Each gets {text.plural(len(files), 'file')} ({size})."
+        )
+    lines += [f"{host.name} is a spare." for host in config.hosts if host.spare]
     for seat in seats:
         device = "no GPU" if seat.share.gpu is None else f"GPU {seat.share.gpu}"
         lines += [
             "",
-            f"rank {seat.rank} on {seat.host.name}: {text.plural(seat.share.threads, 'core')}, {device}",
+            f"rank {seat.rank} on {seat.host.name}"
+            + f": {text.plural(seat.share.threads, 'core')}, {device}" * seat.host.is_local,
             f"  {shlex.join([seat.host.python, config.script, *config.args])}",
             f"  TF_CONFIG={placement.tf_config(endpoints, seat.rank)}",
             *([] if seat.share.gpu is None else [f"  CUDA_VISIBLE_DEVICES={seat.share.gpu}"]),

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import secrets
+import shutil
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -11,14 +13,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from tflaunch.agent import machine
 from tflaunch.errors import UsageError
-from tflaunch.protocol import INPUT_MODES, Training
+from tflaunch.protocol import ALLREDUCE_PROGRAM, INPUT_MODES, Training
 from tflaunch.spec import values
-from tflaunch.spec.config import LOCALHOST, HostConfig, RunConfig
+from tflaunch.spec.config import LOCALHOST, HostConfig, Remote, RunConfig
 from tflaunch.store.paths import RunPaths
 from tflaunch.supervisor import interpreter
 
 if TYPE_CHECKING:
-    from tflaunch.spec.model import Spec
+    from tflaunch.spec.model import Host, Spec
 
 T = TypeVar("T")
 
@@ -64,10 +66,8 @@ def find_spec(path: Path | None) -> Spec:
 def resolve(flags: Flags, *, local: bool = False) -> tuple[RunConfig, dict[str, str]]:
     """The settings, and the environment, which is kept apart because it may hold secrets."""
     spec = find_spec(flags.cluster)
-    if not local and (spec.hosts or spec.slurm or spec.kubernetes):
-        raise UsageError(
-            "this version runs workers on this machine only. Remove hosts, slurm and kubernetes from the spec."
-        )
+    if not local and (spec.slurm or spec.kubernetes):
+        raise UsageError("this version runs workers here and over SSH. Remove slurm and kubernetes from the spec.")
     if flags.input not in (None, *INPUT_MODES):
         raise UsageError(f"--input: {values.quoted(flags.input or '')} is not one of {', '.join(INPUT_MODES)}.")
     env = {**spec.env, **dict(map(_variable, flags.env or []))}
@@ -78,7 +78,9 @@ def resolve(flags: Flags, *, local: bool = False) -> tuple[RunConfig, dict[str, 
         script=flags.script,
         args=flags.args or [],
         project=os.getcwd(),
-        hosts=[here],
+        hosts=[here] if local or not spec.hosts else [_host(entry, spec, here) for entry in spec.hosts],
+        ports=spec.ports,
+        remote=remote_settings(spec),
         name=_parse("--name", values.check_name, flags.name) or spec.name,
         workers=flags.workers or spec.workers,
         cores=flags.cores,
@@ -102,15 +104,48 @@ def resolve(flags: Flags, *, local: bool = False) -> tuple[RunConfig, dict[str, 
     )
     if flags.min_workers and config.workers and flags.min_workers > config.workers:
         raise UsageError(f"--min-workers {flags.min_workers} is more than the {config.workers} workers of the run.")
-    interpreter.check_script(config.script, here.python)
+    _check_files(config)
     return config, env
 
 
 def stored(paths: RunPaths, workers: int | None) -> RunConfig:
     """The settings for `restart`."""
     config = RunConfig.from_json(paths.config.read_bytes())
-    interpreter.check_script(os.path.join(config.project, config.script), config.hosts[0].python)
+    _check_files(config)
     return replace(config, workers=workers or config.workers)
+
+
+def _check_files(config: RunConfig) -> None:
+    script = config.script if config.project == os.getcwd() else os.path.join(config.project, config.script)
+    if config.script != ALLREDUCE_PROGRAM:
+        interpreter.check_script(script, next((host.python for host in config.hosts if host.is_local), sys.executable))
+    if config.has_remote_hosts:
+        from tflaunch.transports import shipment
+
+        if not shutil.which("ssh"):
+            raise UsageError("the spec lists hosts, and there is no `ssh` here. Install the OpenSSH client.")
+        shipment.gather(config)
+
+
+def remote_settings(spec: Spec) -> Remote:
+    workdir, max_upload = spec.workdir or Remote.workdir, spec.max_upload or Remote.max_upload
+    return Remote(workdir, spec.setup, spec.include, max_upload, spec.ssh.config, spec.ssh.options)
+
+
+def remote_host(entry: Host, spec: Spec) -> HostConfig:
+    return HostConfig(
+        entry.host, entry.python or spec.python or "python3", entry.workers, entry.gpus, entry.address, entry.spare
+    )
+
+
+def _host(entry: Host, spec: Spec, here: HostConfig) -> HostConfig:
+    host = remote_host(entry, spec)
+    if host.is_local:
+        host.python = interpreter.choose(entry.python) if entry.python else here.python
+        host.gpus = entry.gpus if here.gpus is None else here.gpus
+    elif here.gpus == []:  # `--gpus none` hides every accelerator
+        host.gpus = []
+    return host
 
 
 def _parse(flag: str, parse: Callable[[str], T], given: str | None) -> T | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import secrets
 import shutil
 import subprocess
 import sys
@@ -28,7 +29,8 @@ def start(config: RunConfig, env: dict[str, str], folder: Path | None = None) ->
     paths = runs.create(config.name, config.script, folder or runs.runs_folder())
     try:
         name = paths.root.name
-        config = replace(config, name=name, checkpoint_dir=_claim_checkpoint_dir(config.checkpoint_dir, name))
+        config = replace(config, name=name, token=secrets.token_hex(4))
+        config.checkpoint_dir = _claim_checkpoint_dir(config)
     except UsageError:
         shutil.rmtree(paths.root)
         raise
@@ -50,19 +52,24 @@ def restart(paths: RunPaths, config: RunConfig, *, fresh: bool) -> None:
         if reader.summary.state == "succeeded" and not fresh:
             raise UsageError(f"{paths.root.name} has succeeded. To train it again from the start, add --fresh.")
         if fresh:
-            checkpoints.clear(Path(config.checkpoint_dir or paths.checkpoints))
+            config.generation += 1
+            for folder in {Path(config.checkpoint_dir or paths.checkpoints), paths.checkpoints}:
+                checkpoints.clear(folder)
         runs.take_requests(paths)
         write_atomically(paths.config, config.to_json())
         _spawn(paths, lock, ["--fresh"] if fresh else [])
 
 
-def _claim_checkpoint_dir(parent: str | None, name: str) -> str | None:
-    if parent is None:
+def _claim_checkpoint_dir(config: RunConfig) -> str | None:
+    if config.checkpoint_dir is None:
         return None
-    folder = Path(parent, name)
+    name, folder = config.name, Path(config.checkpoint_dir, str(config.name))
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (folder / f".run-{config.run_id}").touch()  # a host that sees this shares the folder
     except OSError as error:
+        if not any(host.is_local for host in config.hosts):
+            return str(folder)  # it may exist on the hosts alone
         raise UsageError(f"cannot make {folder} for checkpoint.dir: {error.strerror}.") from None
     if checkpoints.scan(folder):
         raise UsageError(

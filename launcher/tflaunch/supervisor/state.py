@@ -12,15 +12,22 @@ from tflaunch.protocol import Message, Phase
 class Limits:
     max_restarts: int | None = None  # None allows any number, while attempts make progress
     hang_timeout: float | None = None
+    min_workers: int | None = None
 
 
 @dataclass(frozen=True)
 class Host:
-    status: Literal["connecting", "up", "down"] = "connecting"
-    since: float = 0.0
-    heard: float = 0.0
-    slots: int = 1
+    remote: bool = False
     spare: bool = False
+    slots: int = 1
+    status: Literal["connecting", "up", "down", "aside"] = "connecting"
+    heard: float = 0.0  # or when its status last changed
+    answered: float = -1.0
+    tries: int = 0  # connections lost since it was last up
+    reason: str = ""  # why it is not up
+    aside: bool = False  # not to be used again
+    in_use: bool = False  # by the latest attempt
+    has_worked: bool = False
 
 
 @dataclass(frozen=True)
@@ -60,8 +67,9 @@ class State:
     hosts: dict[str, Host]
     attempt: int = -1
     # waiting: for hosts, or for a back-off to pass. judging: something failed, and the culprit is not known yet.
-    phase: Literal["waiting", "running", "judging", "clearing", "ended"] = "waiting"
+    phase: Literal["waiting", "running", "judging", "clearing", "collecting", "ended"] = "waiting"
     deadline: float = 0.0  # of the phase
+    waiting_since: float = 0.0
     ranks: list[Rank] = field(default_factory=list)
     suspect: Fault | None = None
     uncleared: frozenset[str] = frozenset()
@@ -77,6 +85,7 @@ class State:
     barren: int = 0  # failures since the last one that had made progress
     signature: str | None = None
     repeats: int = 0
+    strikes: tuple[tuple[str, float], ...] = ()  # the hosts of the latest failures, and when
 
     def copy(self) -> State:
         return replace(self, hosts=dict(self.hosts), ranks=list(self.ranks))

@@ -3,39 +3,92 @@
 from __future__ import annotations
 
 import os
+import signal
 import subprocess
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from tflaunch.channel import Channel, Poller
 from tflaunch.protocol import Message
 
 
+@dataclass(frozen=True)
+class Loss:
+    reason: str
+    check: str = "login"  # as `doctor` names it
+    passing: bool = True  # whether another try can help
+
+
+@dataclass(frozen=True)
+class Route:
+    """How to start an agent."""
+
+    command: list[str]
+    explain: Callable[[str, int | None], Loss]  # from what the command wrote to stderr, and its exit code
+    script: bytes | None = None  # written to the command first, which answers `hello`
+    library: bytes = b""  # written next, if that asks for it
+
+
 class Link:
     def __init__(
         self,
         poller: Poller,
-        command: list[str],
+        route: Route,
         log: Path,
         on_message: Callable[[Message], None],
-        on_close: Callable[[str], None],
+        on_loss: Callable[[Loss], None],
     ) -> None:
+        self._route, self._log, self._on_message, self._on_loss = route, log, on_message, on_loss
         (read_fd, their_stdout), (their_stdin, write_fd) = os.pipe(), os.pipe()
         with open(log, "ab") as stderr:
+            self._log_start = stderr.tell()
+            # Without a terminal or an askpass program, not even the ssh of a jump host can prompt.
             self._process = subprocess.Popen(
-                command, stdin=their_stdin, stdout=their_stdout, stderr=stderr, start_new_session=True
+                route.command,
+                stdin=their_stdin,
+                stdout=their_stdout,
+                stderr=stderr,
+                env={**os.environ, "SSH_ASKPASS_REQUIRE": "never"} if route.script else None,
+                start_new_session=True,
             )
         os.close(their_stdin)
         os.close(their_stdout)
-        self._channel = Channel(poller, read_fd, write_fd, on_message, lambda: on_close(f"its agent ended (see {log})"))
+        self.channel = Channel(poller, read_fd, write_fd, self._receive, self._closed)
+        # A shell reads ahead, so nothing may follow its script until it has been replaced.
+        self._held: list[Message] | None = [] if route.script else None
+        self.channel.send_bytes(route.script or b"")
 
     def send(self, message: Message) -> None:
-        self._channel.send(message)
+        self.channel.send(message) if self._held is None else self._held.append(message)
+
+    def _receive(self, message: Message) -> None:
+        if self._held is None:
+            self._on_message(message)
+        elif message["type"] == "hello":
+            if not message["has_library"]:
+                self.channel.send_bytes(self._route.library)
+            held, self._held = self._held, None
+            for waiting in held:
+                self.send(waiting)
+
+    def _closed(self) -> None:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(0.2)
+        errors = ""
+        with suppress(OSError), open(self._log, "rb") as log:
+            # Once the agent has run, only the last words can be about the connection.
+            log.seek(max(self._log_start, log.seek(0, os.SEEK_END) - 4000))
+            errors = log.read().decode(errors="replace")
+        last = errors.strip().rpartition("\n")[2]
+        said = errors if self._held is not None else last if "onnection" in last or "Error" in last else ""
+        self._on_loss(self._route.explain(said, self._process.returncode))
 
     def close(self) -> None:
         """An agent whose pipe closes ends its workers and exits."""
-        self._channel.close()
+        self.channel.close()
 
     def wait(self, deadline: float) -> None:
         try:
@@ -45,5 +98,7 @@ class Link:
 
     def kill(self) -> None:
         self.close()
-        self._process.kill()
+        if self._process.poll() is None:
+            with suppress(OSError):
+                os.killpg(self._process.pid, signal.SIGKILL)  # with the ssh of any jump host
         self._process.wait()

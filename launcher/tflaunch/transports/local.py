@@ -2,6 +2,10 @@
 
 import sys
 
+from tflaunch.transports.link import Loss, Route
 
-def command() -> list[str]:
-    return [sys.executable, "-m", "tflaunch.agent"]
+
+def route() -> Route:
+    return Route(
+        [sys.executable, "-m", "tflaunch.agent"], lambda errors, code: Loss(f"its agent ended with status {code}")
+    )

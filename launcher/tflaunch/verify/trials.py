@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -34,13 +33,7 @@ def run_trial(config: RunConfig, env: dict[str, str], folder: Path, workers: int
     training = replace(config.training, probe=(steps, nudge), checkpoint_every=("steps", 2**62))
     config = replace(config, name=None, workers=workers, max_restarts=0, checkpoint_dir=None, training=training)
     paths = spawn.start(config, env, folder)
-    follower = runs.Follower(paths)
-    try:
-        while not (summary := follower.poll()[0]).ended:
-            time.sleep(0.05)
-    finally:
-        runs.request(paths, {"type": "stop", "force": True})
-        runs.wait_for_processes(paths)
+    summary = runs.wait_or_stop(paths)
     recorded = [path for number in range(1, steps + 1) if (path := paths.root / f"step-{number}.npz").exists()]
     gradients = paths.root / "gradients.npz"
     rows = [int(np.load(path)["rows"]) for path in recorded]

@@ -79,11 +79,9 @@ class Catalog:
         edited = content["call"]["code"] != call["code"]
         return fit, Saved(position, content, snapshot.from_bytes(content["layout"], data), edited)
 
-    def discard_later(self, fit: int) -> None:
+    def discard_later(self) -> None:
         """This call trains on, so what later calls made of its old result is void."""
-        for later in [other for other in self._unclaimed if other > fit]:
-            for position in self._unclaimed.pop(later):
-                checkpoints.remove(self._folder, position)
+        self._unclaimed.clear()
 
     def _choose(self, call: Call) -> tuple[int, str | None, Any]:
         first = next(iter(self._unclaimed), None)
@@ -130,7 +128,7 @@ def _same_place(saved: Call, call: Call) -> bool:
 def _read_whole(checkpoint: Path) -> Any:
     content = checkpoints.read_manifest(checkpoint)
     for blob in checkpoints.blobs(content):
-        checkpoints.read_blob(checkpoint, blob)
+        checkpoints.check_blob(checkpoint, blob)
     return content
 
 

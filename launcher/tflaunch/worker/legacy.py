@@ -112,4 +112,6 @@ class _Follower(tf_keras.callbacks.Callback):
         self._loop.pause(logs, epoch_end=True)
 
     def on_train_end(self, logs: Any = None) -> None:
-        self._loop.pause(logs, epoch_end=True, end=True)
+        saved = self._loop.saved
+        if not (saved and saved.position.end and saved.position.step == run.reporter.step):
+            self._loop.pause(logs, epoch_end=True, end=True)

@@ -163,7 +163,7 @@ class FitState:
         if self.was_finished:
             self.model.stop_training = content["stopped"]
         else:
-            catalog().discard_later(self.fit.number)
+            catalog().discard_later()
         self.model._initial_epoch = max(epoch, epochs) if self.was_finished else epoch
         run.reporter.step = saved.position.step
         saver.saver().resumed(saved.position.step)

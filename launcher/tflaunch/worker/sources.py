@@ -31,7 +31,7 @@ def install() -> None:
 
 
 def compile_pinned(path: str) -> CodeType:
-    copy = run.paths.sources(run.settings.launch) / hashlib.sha256(os.fsencode(path)).hexdigest()
+    copy = run.paths.pinned_source(run.settings.launch, os.path.realpath(path))
     try:
         source = copy.read_bytes()
     except OSError:

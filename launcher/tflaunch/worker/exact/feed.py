@@ -111,7 +111,7 @@ class Feed:
         self.source = source
         self.taken = 0
         # Making an iterator moves a shuffle's seed on, as in one process. Arrays have no such state.
-        self._iterator = None if source.is_arrays else iter(source.dataset)
+        self._iterator: Any = None if source.is_arrays else iter(source.dataset)
         self._ahead: deque[Any] = deque()
         self._reading: Future[None] | None = None
         self._spare: Batch | None = None

@@ -1,0 +1,34 @@
+"""Removing old runs from a remote host."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from pathlib import Path
+
+from tflaunch.protocol import Message
+from tflaunch.store.files import is_held
+
+
+def clean(order: Message) -> Message:
+    """`only` names one run, `spare` those that are live, and `everything` takes project copies and tflaunch too."""
+    workdir = Path(order["workdir"]).expanduser()
+    found = [run for run in workdir.glob("runs/*") if any(run.glob("*/.tflaunch"))]
+    live = [
+        run for run in found if run.name in order["spare"] or any(map(is_held, run.glob("*/.tflaunch/agent-*.lock")))
+    ]
+    doomed = [run for run in found if run not in live and order["only"] in (None, run.name)]
+    runs = len(doomed)
+    if order["everything"] and not live:
+        doomed += [
+            project
+            for project in workdir.glob("projects/*")
+            if (project / "lock").exists() and not is_held(project / "lock")
+        ]
+        doomed += [library for library in workdir.glob("lib/*") if (library / "tflaunch/boot.py").exists()]
+    size = sum(
+        os.lstat(Path(folder, name)).st_size for path in doomed for folder, _, names in os.walk(path) for name in names
+    )
+    for path in doomed:
+        shutil.rmtree(path, ignore_errors=True)
+    return {"type": "cleaned", "runs": runs, "bytes": size, "live": len(live)}

@@ -1,0 +1,153 @@
+"""Making a host ready for workers, and describing it."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Generator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from tflaunch.agent import machine, network
+from tflaunch.agent.project import ProjectCopy
+from tflaunch.protocol import ALLREDUCE_PROGRAM, Message
+from tflaunch.store import checkpoints
+from tflaunch.store.files import try_lock
+from tflaunch.store.paths import RunPaths
+
+# Reads the packages' records, which takes a hundredth of the time of importing them.
+_VERSIONS = """
+import importlib.metadata as m, importlib.util as u, json, platform
+found = {}
+for d in m.distributions():
+    found.setdefault((d.metadata["Name"] or "").lower().replace("_", "-"), d.version)
+tf = [v for n, v in found.items() if n in ("tensorflow", "tensorflow-cpu", "tensorflow-macos", "tensorflow-rocm", "tf-nightly")]
+tf = tf[0] if tf else "unknown" if u.find_spec("tensorflow") else None
+print(json.dumps({"Python": platform.python_version(), "TensorFlow": tf, "Keras": found.get("keras") or found.get("keras-nightly")}))
+"""
+
+
+class Unusable(Exception):
+    def __init__(self, check: str, reason: str, detail: str = "") -> None:
+        self.message = {"type": "unusable", "check": check, "reason": reason, "detail": detail}
+
+
+def wait_for(future: Future[Any]) -> Generator[None, None, Any]:
+    while not future.done():
+        yield
+    return future.result()
+
+
+class Host:
+    """The answer to `configure`. `prepare` yields whenever it waits, so that the agent goes on answering."""
+
+    def __init__(self, config: Message, send: Callable[[Message], None], jobs: ThreadPoolExecutor) -> None:
+        self.config, self._send, self._jobs = config, send, jobs
+        self.name, self.env = config["host"], {**os.environ, **config["env"]}
+        self.project, self.python, self.copy = config["project"], config["python"], None
+        if shipment := config.get("shipment"):
+            workdir = Path(config["workdir"]).expanduser().absolute()
+            self.copy = ProjectCopy(workdir, shipment)
+            self.project = str(self.copy.folder)
+            self.paths = RunPaths(workdir / "runs" / config["run_id"] / config["folder"])
+        else:
+            self.paths = RunPaths(Path(config["run_dir"]))
+        self.paths.create()
+        program = Path(__file__).parents[1] / "worker/programs/allreduce.py"
+        self.argv = [str(program)] if config["argv"] == [ALLREDUCE_PROGRAM] else config["argv"]
+        self.lock: int | None = None
+        self.has_files = False
+        self.checkpoints, self.shares_checkpoints = self._find_checkpoint_dir()
+
+    def _find_checkpoint_dir(self) -> tuple[Path, bool]:
+        """And whether the supervisor sees the same folder."""
+        given = self.config["checkpoint_dir"]
+        if not self.copy or (given and Path(given, f".run-{self.config['run_id']}").exists()):
+            return Path(given or self.paths.checkpoints), True
+        if given and os.access(Path(given).parent, os.W_OK):  # perhaps shared among the hosts alone
+            generation = self.config["folder"].partition("-")[0]
+            return Path(given).with_name(f"{self.config['run_id']}-{generation}"), False
+        return self.paths.checkpoints, False
+
+    def prepare(self, on_python_ready: Callable[[], object]) -> Generator[None, None, Message]:
+        yield from self._take_over()
+        self.paths.clear_scratch()
+        if self.copy:
+            checkpoints.sweep(self.paths.checkpoints, checkpoints.OUTGOING)
+            yield from self._update(self.copy)
+            self._find_python()
+        on_python_ready()
+        facts = {"machine": asdict(machine.inspect(self.env)), "run_dir": str(self.paths.root), "project": self.project}
+        facts.update(checkpoint_dir=str(self.checkpoints), shares_checkpoints=self.shares_checkpoints)
+        if self.config["describe"]:
+            facts.update(
+                versions=(yield from wait_for(self._jobs.submit(self._versions))), addresses=network.addresses()
+            )
+            facts.update(
+                memory=machine.memory(),
+                disk=shutil.disk_usage(self.paths.root).free,
+                clock=time.time(),
+                python=self.python,
+            )
+        return {"type": "ready", **facts}
+
+    def _take_over(self) -> Generator[None, None, None]:
+        """An earlier agent of this run may still have workers. Its lock lasts until they are gone."""
+        path, asked = self.paths.agent_lock(self.name), False
+        while (lock := try_lock(path)) is None:
+            if not asked:
+                asked = True
+                with suppress(OSError, ValueError):
+                    pid, started = json.loads(path.read_bytes())
+                    if started is not None and machine.start_time(pid) == started:
+                        os.kill(pid, signal.SIGHUP)
+                        os.kill(pid, signal.SIGCONT)
+            yield
+        os.ftruncate(lock, 0)
+        os.write(lock, json.dumps([os.getpid(), machine.start_time(os.getpid())]).encode())
+        self.lock = lock
+
+    def _update(self, copy: ProjectCopy) -> Generator[None, None, None]:
+        while not copy.take_turn():
+            yield
+        try:
+            self._send({"type": "need", "names": copy.needed()})
+            while not self.has_files:
+                yield
+            copy.pin_sources(self.paths, self.config["launch"])
+            if (command := self.config["setup"]) and copy.needs_setup(command):
+                self._send({"type": "notice", "level": "info", "message": f"{self.name}: running setup"})
+                if output := (yield from wait_for(self._jobs.submit(copy.run_setup, command, self.env))):
+                    raise Unusable("setup", f"its setup failed: {output.splitlines()[-1].rstrip('.')}", output)
+        finally:
+            copy.end_turn()
+        if not (began := self.paths.internal / "began").exists():
+            began.touch()  # what is newer than this, the run has written
+
+    def _find_python(self) -> None:
+        given = os.path.expanduser(self.python)
+        found = shutil.which(os.path.join(self.project, given) if "/" in given else given, path=self.env.get("PATH"))
+        if not found:
+            raise Unusable(
+                "python",
+                f"it has no {self.python}. Give the right path as `python` in the spec, or make it with `setup`",
+            )
+        self.python = found
+
+    def _versions(self) -> Message:
+        command = [self.python, "-c", _VERSIONS]
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, cwd="/", env=self.env)
+        if done.returncode:
+            raise Unusable("python", f"{self.python} does not run there, or is older than 3.10", done.stderr[-3000:])
+        versions = dict(json.loads(done.stdout.splitlines()[-1]))
+        if not versions["TensorFlow"] and not self.config["raw"]:
+            fix = "Install it there, add a `setup` that does, or name another `python` in the spec"
+            raise Unusable("versions", f"{self.python} has no TensorFlow there. {fix}")
+        return versions

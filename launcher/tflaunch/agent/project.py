@@ -1,0 +1,119 @@
+"""A remote host's copy of the project: receiving what has changed, and running `setup`."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import signal
+import socket
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+from tflaunch.protocol import Message
+from tflaunch.store import transfer
+from tflaunch.store.files import try_lock, write_atomically
+from tflaunch.store.paths import RunPaths
+
+
+class ProjectCopy:
+    """Runs of one project share it, and so may hosts with a common home folder. They take turns to change it."""
+
+    def __init__(self, workdir: Path, shipment: Message) -> None:
+        self._state = workdir / "projects" / shipment["key"]
+        self.root, self._files = self._state / "files", shipment["files"]
+        self.folder = Path(os.path.normpath(self.root / shipment["project"]))
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self._index: dict[str, list[list[int]]] = {}  # what each file was at its source, and is here
+        self._lock: int | None = None
+        self._setup: subprocess.Popen[bytes] | None = None
+
+    def take_turn(self) -> bool:
+        self._lock = try_lock(self._state / "lock")
+        return self._lock is not None
+
+    def end_turn(self) -> None:
+        if self._setup and self._setup.poll() is None:
+            os.killpg(self._setup.pid, signal.SIGKILL)
+        if self._lock is not None:
+            self._save_index()
+            os.close(self._lock)
+            self._lock = None
+
+    def _stamp(self, name: str) -> list[int] | None:
+        with suppress(OSError):
+            stat = (self.root / name).stat()
+            return [stat.st_size, stat.st_mtime_ns]
+        return None
+
+    def is_as_sent(self, path: Path) -> bool:
+        name = os.path.relpath(path, self.root)
+        return name in self._index and self._index[name][1] == self._stamp(name)
+
+    def needed(self) -> list[str]:
+        with suppress(OSError, ValueError):
+            self._index = json.loads((self._state / "index.json").read_bytes())
+        for name in self._index.keys() - self._files.keys():
+            path = transfer.inside(self.root, name)
+            path.unlink(missing_ok=True)
+            del self._index[name]
+            with suppress(OSError):  # a file may take the name of its folder
+                for folder in (
+                    folder for folder in path.parents if folder.is_relative_to(self.folder) and folder != self.folder
+                ):
+                    folder.rmdir()
+        return [name for name, source in self._files.items() if self._index.get(name) != [source, self._stamp(name)]]
+
+    def receive(self, chunk: Message) -> None:
+        if transfer.receive(self.root, chunk):
+            self._index[chunk["name"]] = [self._files[chunk["name"]], self._stamp(chunk["name"]) or []]
+
+    def _save_index(self) -> None:
+        with suppress(OSError):
+            write_atomically(self._state / "index.json", json.dumps(self._index).encode())
+
+    def pin_sources(self, paths: RunPaths, launch: int) -> None:
+        """A later run of the project may replace them before this one's workers have read them."""
+        for name in self._files:
+            if (
+                name.endswith(".py")
+                and not (pinned := paths.pinned_source(launch, os.path.realpath(self.root / name))).exists()
+            ):
+                pinned.parent.mkdir(exist_ok=True)
+                write_atomically(pinned, (self.root / name).read_bytes())
+
+    def _setup_mark(self, command: str) -> tuple[Path, bytes]:
+        """`pip install -r requirements.txt` changes when that file does."""
+        named = [(self.root / name).read_bytes() for name in sorted(self._files) if self._is_named(name, command)]
+        return self._state / f"setup-{socket.gethostname()}", hashlib.sha256(
+            b"\0".join([command.encode(), *named])
+        ).digest()
+
+    def _is_named(self, name: str, command: str) -> bool:
+        return os.path.relpath(self.root / name, self.folder) in [
+            word.strip("'\";").removeprefix("./") for word in command.split()
+        ]
+
+    def needs_setup(self, command: str) -> bool:
+        mark, digest = self._setup_mark(command)
+        return not mark.exists() or mark.read_bytes() != digest
+
+    def run_setup(self, command: str, env: dict[str, str]) -> str | None:
+        """What it printed last, if it fails. It is given to sh as a file, to stay off the command line."""
+        script, log = self._state / "setup.sh", self._state / "setup.log"
+        write_atomically(script, command.encode())
+        with open(log, "wb") as output:
+            self._setup = subprocess.Popen(
+                ["sh", "-e", script],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                cwd=self.folder,
+                env=env,
+                start_new_session=True,
+            )
+        if self._setup.wait():
+            return log.read_bytes()[-3000:].decode(errors="replace").strip() or f"exit code {self._setup.returncode}"
+        write_atomically(*self._setup_mark(command))
+        return None

@@ -1,0 +1,79 @@
+"""Sending files over a channel, a little at a time, so that they never hold up its other messages for long."""
+
+from __future__ import annotations
+
+import base64
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path, PurePosixPath
+
+from tflaunch.channel import Channel
+from tflaunch.protocol import Message
+
+CHUNK = 3 * 2**16
+_CHUNKS_PER_TURN = 16
+
+
+class Outbox:
+    def __init__(self, channel: Channel, on_add: Callable[[], None] = lambda: None) -> None:
+        self._channel, self._on_add = channel, on_add
+        self._streams: deque[Iterator[Message]] = deque()
+
+    def add(self, messages: Iterable[Message]) -> None:
+        self._streams.append(iter(messages))
+        self._on_add()
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._streams
+
+    @property
+    def has_room(self) -> bool:
+        return self._channel.backlog < CHUNK and not self._channel.closed
+
+    def pump(self) -> bool:
+        """Whether more could be sent at once."""
+        for _ in range(_CHUNKS_PER_TURN):
+            if not self._streams or not self.has_room:
+                return False
+            if (message := next(self._streams[0], None)) is None:
+                self._streams.popleft()
+            else:
+                self._channel.send(message)
+        return True
+
+
+def pack(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+def chunks(path: Path, type: str, name: str) -> Iterator[Message]:
+    with open(path, "rb") as file:
+        mode, offset, last = os.fstat(file.fileno()).st_mode & 0o777, 0, False
+        while not last:
+            last = len(data := file.read(CHUNK)) < CHUNK
+            yield {"type": type, "name": name, "offset": offset, "data": pack(data), "last": last, "mode": mode}
+            offset += len(data)
+
+
+def inside(root: Path, name: str) -> Path:
+    """A name from the other side must not lead out of its folder."""
+    relative = PurePosixPath(name)
+    if relative.is_absolute() or ".." in relative.parts or not relative.parts:
+        raise PermissionError(1, "it leads out of its folder", name)
+    return root / relative
+
+
+def receive(root: Path, chunk: Message) -> Path | None:
+    """The file's path, once it is whole and in place."""
+    path = inside(root, chunk["name"])
+    partial = path.with_name(f".tflaunch-{os.getpid()}.part")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with open(partial, "r+b" if chunk["offset"] else "wb") as file:
+        file.seek(chunk["offset"])
+        file.write(base64.b64decode(chunk["data"]))
+    if not chunk["last"]:
+        return None
+    partial.chmod(chunk["mode"] | 0o600)
+    return partial.replace(path)

@@ -1,0 +1,220 @@
+"""All that passes between the supervisor and one host, apart from decisions: files, logs and checkpoint copies."""
+
+from __future__ import annotations
+
+import base64
+import os
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tflaunch import text
+from tflaunch.channel import Poller
+from tflaunch.protocol import Message
+from tflaunch.spec.config import HostConfig, RunConfig
+from tflaunch.spec.placement import Machine
+from tflaunch.store import mirror, transfer
+from tflaunch.store.paths import RunPaths
+from tflaunch.transports import local, ssh
+from tflaunch.transports.link import Link, Loss, Route
+from tflaunch.transports.shipment import Shipment
+
+PROGRESS_INTERVAL = 3.0
+OUTPUTS = "outputs"
+_MISSING = re.compile(
+    "no such file|not ?found|not find|not exist|no module|no files|(cannot|unable to) (open|read)", re.IGNORECASE
+)
+
+
+@dataclass
+class Context:
+    """What all of a run's connections share."""
+
+    poller: Poller
+    paths: RunPaths
+    config: RunConfig
+    env: dict[str, str]
+    launch: int
+    shipment: Shipment | None
+    describe: bool = False  # whether even a local host is asked for its versions and resources
+    sending: set[Connection] = field(default_factory=set)  # those with something in their outbox
+
+    @property
+    def checkpoints(self) -> Path:
+        given = self.config.checkpoint_dir
+        return Path(given) if given and os.path.isdir(given) else self.paths.checkpoints
+
+    def pump(self) -> bool:
+        """Send some of what waits to be sent. True if more could go at once."""
+        more = False
+        for connection in list(self.sending):
+            more |= connection.outbox.pump()
+            if connection.outbox.is_empty:
+                self.sending.discard(connection)
+        return more
+
+    def route(self, host: HostConfig) -> Route:
+        return local.route() if host.is_local else ssh.route(host, self.config.remote)
+
+
+class Connection:
+    def __init__(self, context: Context, host: HostConfig, emit: Callable[[Message], None]) -> None:
+        self.context, self.host, self._emit = context, host, emit
+        self.facts: Message = {}  # from `ready`
+        self.has_answered = self.brought_outputs = False
+        config, paths = context.config, context.paths
+        self.link = Link(context.poller, context.route(host), paths.agent_log(host.name), self._receive, self._lost)
+        self.send = self.link.send
+        self.outbox = transfer.Outbox(self.link.channel, lambda: context.sending.add(self))
+        self.mirror = mirror.Mirror(
+            context.checkpoints, config.training.checkpoint_keep, self.send, self.outbox, self._warn
+        )
+        order = {
+            "type": "configure",
+            "host": host.name,
+            "run_id": config.run_id,
+            "run_dir": str(paths.root),
+            "project": config.project,
+            "python": host.python,
+            "argv": [config.script, *config.args],
+            "env": context.env,
+            "seed": config.training.seed,
+            "raw": config.raw,
+            "launch": context.launch,
+            "checkpoint_dir": config.checkpoint_dir,
+            "keep": config.training.checkpoint_keep,
+            "describe": config.has_remote_hosts or context.describe,
+        }
+        if (shipment := context.shipment) and not host.is_local:
+            order["argv"] = [shipment.script, *config.args]
+            order.update(workdir=config.remote.workdir, setup=config.remote.setup)
+            order["folder"] = f"{config.generation}-{re.sub(r'[^A-Za-z0-9.-]', '_', host.name)}"
+            order["shipment"] = {"key": shipment.key, "project": shipment.project, "files": shipment.files}
+        self.send(order)
+
+    @property
+    def machine(self) -> Machine:
+        return Machine(**self.facts["machine"])
+
+    @property
+    def needs_copies(self) -> bool:
+        return not self.facts["shares_checkpoints"]
+
+    def close(self) -> None:
+        self.context.sending.discard(self)
+        self.mirror.close()
+        self.link.close()
+
+    def _lost(self, loss: Loss) -> None:
+        self._emit({"type": "lost" if loss.passing else "unusable", "reason": loss.reason, "check": loss.check})
+
+    def _warn(self, message: str, level: str = "warning") -> None:
+        self._emit({"type": "notice", "message": message, "level": level})
+
+    def _receive(self, message: Message) -> None:
+        type, self.has_answered = message["type"], True
+        if type in mirror.MESSAGES:
+            self.mirror.handle(message)
+        elif type == "need":
+            self.outbox.add(self._upload(message["names"]))
+        elif type == "log":
+            self._append_log(message)
+        elif type in ("run_file", "work_file"):
+            self._store_output(message)
+        else:
+            if type == "ready":
+                self.facts = {**message, "received": time.time()}
+            elif not self.host.is_local:
+                message = self._translate(message)
+            self._emit(message)
+
+    def _upload(self, names: list[str]) -> Iterator[Message]:
+        shipment = self.context.shipment
+        assert shipment
+        total, sent, told = sum(shipment.files[name][0] for name in names), 0, time.monotonic()
+        if names:
+            self._warn(f"{self.host.name}: sending {text.plural(len(names), 'file')} ({text.size(total)})", "info")
+        for name in names:
+            try:
+                for chunk in _file_chunks(shipment, name):
+                    yield chunk
+                    sent += len(chunk["data"]) * 3 // 4
+                    if time.monotonic() - told > PROGRESS_INTERVAL:
+                        told = time.monotonic()
+                        self._warn(f"{self.host.name}: sent {text.size(sent)} of {text.size(total)}", "info")
+            except (OSError, ValueError):
+                reason = f"{name} has changed here since the run began, so it would get other files than the rest"
+                self._emit(
+                    {"type": "unusable", "check": "files", "reason": f"{reason}. `tflaunch restart` takes the change"}
+                )
+                return
+        yield {"type": "shipped"}
+
+    def _append_log(self, message: Message) -> None:
+        path = self.context.paths.worker_log(int(message["attempt"]), int(message["rank"]))
+        with suppress(OSError):
+            path.parent.mkdir(exist_ok=True)
+            with open(path, "ab") as log:
+                log.write(base64.b64decode(message["data"]))
+
+    def _store_output(self, chunk: Message) -> None:
+        paths = self.context.paths
+        # A host's files must not replace the run's own records.
+        reserved = chunk["name"].partition("/")[0] in (paths.journal.name, paths.internal.name, paths.checkpoints.name)
+        in_outputs = chunk["type"] == "work_file" or reserved
+        try:
+            if (
+                transfer.receive(paths.root / OUTPUTS if in_outputs else paths.root, chunk)
+                and in_outputs
+                and not self.brought_outputs
+            ):
+                self.brought_outputs = True
+                self._emit({"type": "file", "path": str(paths.root / OUTPUTS)})
+        except OSError as error:
+            self._warn(f"cannot bring back {chunk['name']} from {self.host.name}: {error.strerror}")
+
+    def _translate(self, message: Message) -> Message:
+        """Speak of a remote host's files as the user knows them."""
+        if message["type"] == "file":
+            path, root = Path(message["path"]), self.context.paths.root
+            for there, here in ((self.facts["run_dir"], root), (self.facts["project"], root / OUTPUTS)):
+                if path.is_relative_to(there):
+                    return {**message, "path": str(here / path.relative_to(there))}
+            return {**message, "path": f"{self.host.name}:{path}"}
+        if message["type"] in ("error", "exited") and self.context.shipment:
+            # A script that exits by itself has printed its reason.
+            lines = [message.get("message", ""), *message["tail"].splitlines()[-6:]]
+            if said := "\n".join(line for line in lines if _MISSING.search(line) and not line.startswith(" ")):
+                return {**message, "missing": self.context.shipment.explain_missing(said, self.facts["project"])}
+        return message
+
+
+def version_mismatch(connection: Connection, reference: Connection) -> str | None:
+    """Other versions may compute, or talk, differently."""
+    ours, theirs = (one.facts.get("versions", {}) for one in (connection, reference))
+    for package in ("TensorFlow", "Keras"):
+        if ours.get(package) != theirs.get(package):
+            other = f"{reference.host.name} has {theirs.get(package)}"
+            return f"it has {package} {ours.get(package)}, and {other}. Install the same version on every host"
+    return None
+
+
+def _file_chunks(shipment: Shipment, name: str) -> Iterator[Message]:
+    size, changed, mode = shipment.files[name]
+    if name in shipment.sources:
+        yield {
+            "type": "file",
+            "name": name,
+            "offset": 0,
+            "data": transfer.pack(shipment.sources[name]),
+            "last": True,
+            "mode": mode,
+        }
+        return
+    stat = (shipment.root / name).stat()
+    if (stat.st_size, stat.st_mtime_ns) != (size, changed):
+        raise ValueError(name)
+    yield from transfer.chunks(shipment.root / name, "file", name)

@@ -1,0 +1,64 @@
+"""Choosing for each host an address that its peers can really reach."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Generator, Mapping
+from dataclasses import dataclass
+
+from tflaunch.protocol import Message
+from tflaunch.supervisor.connection import Connection
+
+FULL_MESH = 8
+
+# Yields an order for each of some hosts, and is sent their replies.
+Dialogue = Generator[dict[str, Message], dict[str, Message], "Network"]
+
+
+@dataclass
+class Network:
+    addresses: dict[str, str]  # by host, for those that can be reached
+    peers: list[str]  # every address from which a worker may connect
+    problems: dict[str, str]
+
+
+def _callers(names: list[str], index: int) -> list[str]:
+    """In a large run, only those that TensorFlow's ring and its leader use, so that the work stays linear."""
+    if len(names) <= FULL_MESH or index == 0:
+        return [name for name in names if name != names[index]]
+    return list(dict.fromkeys([names[0], names[index - 1], names[(index + 1) % len(names)]]))
+
+
+def survey(hosts: Mapping[str, Connection], ports: Mapping[str, int]) -> Dialogue:
+    names = list(hosts)
+    if len(names) == 1:
+        return Network({names[0]: "127.0.0.1"}, [], {})
+    tokens = {name: secrets.token_hex(8) for name in names}
+    candidates = {
+        name: [host.host.address] if host.host.address else host.facts["addresses"] for name, host in hosts.items()
+    }
+    yield {name: {"type": "listen", "port": ports[name], "token": tokens[name]} for name in names}
+    calls: dict[str, list[tuple[str, str]]] = {name: [] for name in names}
+    for index, name in enumerate(names):
+        for caller in _callers(names, index):
+            calls[caller] += [(name, address) for address in candidates[name]]
+    replies = yield {
+        caller: {"type": "dial", "targets": [(address, ports[name], tokens[name]) for name, address in targets]}
+        for caller, targets in calls.items()
+    }
+    peers = {address for host in hosts.values() for address in host.facts["addresses"]}
+    failed: dict[tuple[str, str], list[str]] = {}
+    for caller, targets in calls.items():
+        for target, seen_as in zip(targets, replies[caller]["results"], strict=True):
+            peers.add(seen_as) if seen_as else failed.setdefault(target, []).append(caller)
+    network = Network({}, sorted(peers), {})
+    for name in names:
+        best = min(candidates[name], key=lambda address: len(failed.get((name, address), [])))
+        if callers := failed.get((name, best)):
+            network.problems[name] = (
+                f"{callers[0]} cannot reach it at {best} port {ports[name]}. Open a range of ports between the hosts and "
+                "give it as `ports` in the spec, or give the host's `address`"
+            )
+        else:
+            network.addresses[name] = best
+    return network

@@ -1,0 +1,118 @@
+"""Training on real sshd hosts with private disks and a Python that has only TensorFlow."""
+
+import json
+import sys
+
+import pytest
+
+from lab import largest_gap, until
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("recovery")]
+
+
+def start(lab, hosts, *names, options=("--checkpoint-every", "3steps"), hold=55, **more):
+    """The run waits in mid-epoch, in its first attempt, and has by then saved its best model."""
+    lab.write("cluster.yaml", json.dumps(hosts.spec(*names, **more)))
+    watcher = lab.start("up", *options, lab.copy("trainer.py"), f"0:*:{hold}:hold")
+    until(lambda: list(hosts.disk("h2").glob("**/holding-0")) or watcher.poll() is not None)
+    return watcher
+
+
+def assert_same(lab, hosts, undisturbed):
+    assert largest_gap(lab.folder() / "outputs/result-0.npz", undisturbed / "result-0.npz") < 1e-5
+    assert (lab.folder() / "outputs/best.keras").exists()
+    until(lambda: not any(map(hosts.strays, hosts.names)), 5)
+    lab.assert_no_processes()
+
+
+def refuses(prefix, lab, address, port):
+    probe = (
+        f"import socket, sys; s = socket.socket(); s.settimeout(1); sys.exit(s.connect_ex(({address!r}, {port})) != 0)"
+    )
+    outer, lab.prefix = lab.prefix, prefix
+    try:
+        return lab.start("-c", probe, program=sys.executable).wait() == 1
+    finally:
+        lab.prefix = outer
+
+
+@pytest.mark.parametrize(
+    ("entries", "more", "after"),
+    [
+        (["h1", "h2", "h3", {"host": "h4", "spare": True}], {}, ["h2", "h3", "h4"]),
+        (["h1", "h2", "h3"], {"recovery": {"min_workers": 2}}, ["h2", "h3"]),
+    ],
+    ids=["spare", "shrink"],
+)
+def test_the_chiefs_host_is_destroyed(lab, hosts, undisturbed, entries, more, after):
+    watcher = start(lab, hosts, *entries, ports="21000-21010", **more)
+    until(lambda: list(lab.folder().glob("checkpoints/step-000000054-*")))
+    assert refuses(hosts.inside("h4"), lab, hosts.address("h2"), 21000)
+    assert not refuses(hosts.inside("h3"), lab, hosts.address("h2"), 21000)
+    hosts.destroy("h1")
+    lab.finish(watcher)
+    status = lab.status()
+    assert [(failure["host"], failure["kind"]) for failure in status["failures"]] == [("h1", "host_lost")]
+    assert ([worker["host"] for worker in status["workers"]], status["resumed_from"]) == (after, 54)
+    assert_same(lab, hosts, undisturbed)
+
+
+def test_an_outage_of_the_controller_costs_no_step_and_no_restart(lab, hosts, undisturbed):
+    watcher = start(lab, hosts, "h1", "h2", options=("--checkpoint-every", "1h", "--max-restarts", 0))
+    hosts.ip("c", "addr del 198.18.0.1/24 dev hub")
+    assert "all hosts were lost at once" in lab.wait_for("failure")["message"]
+    until(lambda: sum("asked to stop" in log.read_text() for log in hosts.folder.glob("disk-*/**/agent-*.log")) == 2)
+    for marker in hosts.folder.glob("disk-*/**/holding-0"):
+        marker.with_name("go").touch()
+    until(lambda: not hosts.strays("h1") and not hosts.strays("h2"))
+    hosts.ip("c", "addr add 198.18.0.1/24 dev hub")
+    lab.finish(watcher)
+    assert lab.status()["resumed_from"] == 56
+    assert_same(lab, hosts, undisturbed)
+
+
+def test_a_local_chiefs_checkpoints_are_copied_out_unless_the_folder_is_shared(lab, hosts, tmp_path):
+    script = lab.script("net().fit(X, Y, epochs=30, verbose=0); save(1)")
+    lab.write("cluster.yaml", json.dumps(hosts.spec("localhost", "h1")))
+    lab.run("up", script)
+    assert list(hosts.disk("h1").glob("**/checkpoints/step-*/manifest.json"))
+    lab.write("cluster.yaml", json.dumps(hosts.spec("h2", checkpoint={"dir": str(tmp_path / "shared")})))
+    lab.run("up", script)
+    assert list(tmp_path.glob("shared/script-2/step-000000060-*-end")) and not list(hosts.disk("h2").glob("**/step-*"))
+
+
+def test_doctor_runs_a_real_all_reduce(lab, hosts):
+    lab.write("cluster.yaml", json.dumps(hosts.spec("h1", "h2")))
+    rows = [line.split() for line in lab.run("doctor").splitlines()]
+    assert [row[1] for row in rows if row[0] == "h2"] == [
+        "host",
+        "login",
+        "python",
+        "versions",
+        "gpus",
+        "memory",
+        "disk",
+        "clock",
+        "peers",
+    ]
+    assert rows[-2][:3] == ["all", "all-reduce", "ok"] and "ms," in rows[-2]
+    assert not list(hosts.folder.glob("disk-*/tflaunch/runs/*"))
+
+
+@pytest.mark.parametrize("options", [[], ["--raw"]])
+def test_a_local_run_is_closed_to_other_hosts(lab, hosts, options):
+    script = lab.script(
+        """
+        import json, socket
+        tf.distribute.MultiWorkerMirroredStrategy()
+        control = socket.create_server(("", 21005))
+        open("listening", "w").close()
+        time.sleep(999)
+        """
+    )
+    lab.write("cluster.yaml", "ports: 21000-21001")
+    lab.run("up", "--detach", *options, script)
+    until((lab.project / "listening").exists)
+    assert not refuses(hosts.inside("h1"), lab, "198.18.0.1", 21005), "the test's own route works"
+    assert all(refuses(hosts.inside("h1"), lab, address, 21000) for address in ("198.18.0.1", "fd18::1"))
+    assert not refuses(hosts.controller, lab, "127.0.0.1", 21000)
