@@ -9,9 +9,23 @@ workers: 2
 
 # recovery:
 #   max_restarts: 5       # in all; by default any number, while they make progress
+#   min_workers: 2        # go on with this few when hosts are lost
 #   hang_timeout: 5m      # by default from the step time, and at least 60s
 
 # checkpoint:
 #   every: 30s            # or 100steps, or epoch; by default chosen from the measured cost of a checkpoint
 #   keep: 3               # older ones are deleted
 #   dir: checkpoints      # relative to this file, with a subfolder per run; by default inside the run's folder
+
+# hosts:                  # machines that you can ssh to without a prompt; check them with `tflaunch doctor`
+#   - localhost
+#   - alice@gpu1.lab:2222
+#   - gpu[02-04]
+#   - {host: gpu5, address: 10.0.0.5, workers: 2, gpus: [0, 1], python: /opt/venv/bin/python}
+#   - {host: gpu6, spare: true}
+# ssh: {config: ./ssh_config, options: {ConnectTimeout: 10}}
+# python: .venv/bin/python                # on remote hosts
+# setup: python3 -m venv .venv && .venv/bin/pip install tensorflow
+# include: [data/]        # send these too, though ignored or outside the project folder
+# workdir: ~/tflaunch     # on remote hosts
+# ports: 20000-20100      # for a firewall between the hosts

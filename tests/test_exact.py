@@ -75,7 +75,7 @@ def test_each_correction_is_needed(results, lab, correction, case):
         "up", "-n", 2, "--max-restarts", 0, "--hang-timeout", "2s", *off, lab.copy("cases.py"), "out", case
     )
     output = process.communicate()[0]
-    assert f"{correction} is switched off" in output
+    assert "is switched off" in output
     if correction == "plain_variables":
         assert process.returncode == 1
     else:

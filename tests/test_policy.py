@@ -108,6 +108,17 @@ def test_an_early_exit_is_blamed(victim_notices):
     assert run.failures == [(1, "exit")]
 
 
+def test_a_custom_loop_that_waits_for_a_worker_that_left_blames_it():
+    run = Replay(hang_timeout=5)
+    run.send("done", rank=1)
+    run.report(0, phase="loop", waiting="function", waited=99, active=True)
+    run.wait(20)
+    assert run.failures == []
+    run.report(0, active=False)
+    run.wait(6)
+    assert run.failures == [(1, "exit")]
+
+
 def test_the_kernels_oom_kill_is_told_from_a_kill():
     run = Replay()
     run.send("exited", rank=0, code=-9, oom=True, peak=3 * 2**30)
@@ -137,7 +148,7 @@ def test_known_errors_are_explained(error, kind, advice, outcome):
 
 def test_the_worker_that_does_not_wait_is_the_hung_one():
     run = Replay(workers=3)
-    run.report(0, 2, phase="train", step=5, waiting="step")
+    run.report(0, 2, phase="train", step=5, waiting="peers")
     run.report(1, phase="train", step=5, waiting=None)
     run.wait(59)
     assert run.failures == []
@@ -220,6 +231,7 @@ def test_the_same_error_at_the_same_step_ends_the_run():
 def test_a_stop_waits_for_the_checkpoint_and_a_second_does_not():
     for second in ({"type": "stopped", "signalled": None}, {"type": "stop", "force": True}):
         run = Replay()
+        run.report(0, 1)
         run.send("stop")
         run.wait(5)
         assert run.outcome is None
@@ -229,13 +241,23 @@ def test_a_stop_waits_for_the_checkpoint_and_a_second_does_not():
 
 def test_a_stop_does_not_wait_for_ever():
     run = Replay()
+    run.report(0, 1)
     run.send("stop")
-    run.wait(31)
+    run.wait(29)
+    assert run.outcome is None
+    run.wait(2)
+    assert run.outcome == "stopped"
+
+
+def test_a_stop_before_any_worker_has_started_is_immediate():
+    run = Replay()
+    run.send("stop")
     assert run.outcome == "stopped"
 
 
 def test_scaling_is_no_restart():
     run = Replay(max_restarts=0)
+    run.report(0, 1)
     run.send("scale", workers=3)
     run.send("stopped", signalled=None)
     assert (list(map(len, run.launches)), run.failures) == ([2, 3], [])
@@ -314,7 +336,7 @@ def test_without_a_spare_a_lost_host_ends_the_run():
 
 def test_a_silent_host_is_blamed_and_not_its_waiting_peer():
     run = Replay(hosts="ab", hang_timeout=3)
-    run.report(0, 1, phase="train", waiting="step")
+    run.report(0, 1, phase="train", waiting="peers")
     run.dead.add("b")
     run.wait(12)
     assert run.failures == [(1, "host_lost")]

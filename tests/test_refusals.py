@@ -33,6 +33,11 @@ REFUSED = {
     ),
     "batch sum": (layer("self.add_loss(1e-7 * tf.reduce_sum(x * x)); return x"), "exception", "the loss that odd adds"),
     "mixed rows": (layer("return x - tf.reduce_mean(x, 0)"), "exception", "--no-gradient-check"),
+    "pairs": (
+        layer("return tf.reshape(tf.reshape(x, (2, -1, 6))[::-1], (-1, 6))").replace("X, Y", "X[:40], Y[:40]"),
+        "exception",
+        "--no-gradient-check",
+    ),
     "hidden at first": (
         """
         class Gated(keras.layers.Layer):

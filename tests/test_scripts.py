@@ -149,7 +149,8 @@ SEEN = """
 
 UNORDERED = """
     def jitter(x, y):
-        tf.py_function(lambda: time.sleep(os.urandom(1)[0] / 50000), [], [])
+        for _ in tf.range(tf.where(x[0] % 5 == RANK, 2000, 0)):  # each worker is slow on other rows
+            x += 0.0 * tf.sin(x)
         return x + tf.random.uniform([2], -0.2, 0.2), y
     count(ROWS.shuffle(45).map(jitter, num_parallel_calls=4, deterministic=False).batch(8))
 """
@@ -202,6 +203,19 @@ def test_shards_are_read_apart_and_may_be_unequal(lab):
     assert lab.run(*UP, "--input", "shard", script).count("each row was used once") == 3
     read = [json.loads((lab.project / f"read-{rank}.json").read_text()) for rank in (0, 1)]
     assert read == [[*range(30), 44], list(range(30, 44))]
+
+
+def test_mixed_precision_passes_the_gradient_check(lab):
+    script = lab.script(
+        """
+        for policy in ("mixed_float16", "mixed_bfloat16"):
+            keras.mixed_precision.set_global_policy(policy)
+            model = net(keras.layers.BatchNormalization(), keras.layers.Dropout(0.1), keras.layers.Dense(9, "relu"))
+            losses = model.fit(X, Y, batch_size=8, epochs=8, verbose=0).history["loss"]
+            assert losses[-1] < losses[0]
+        """
+    )
+    assert "warning" not in lab.run(*UP, "--seed", 0, script)
 
 
 def test_slow_input_is_pointed_out(lab):

@@ -136,7 +136,7 @@ def other_keras(hosts):
 
 
 def block_ports(hosts):
-    hosts.ip("h2", "rule add ipproto tcp sport 1024-65534 blackhole")
+    hosts.ip("h2", *(f"{family} rule add ipproto tcp sport 1024-65534 blackhole" for family in ("-4", "-6")))
 
 
 MISTAKES = {

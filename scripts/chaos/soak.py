@@ -11,13 +11,20 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import psutil
+from hosts import Hosts, available
+
+from tflaunch.store.paths import RunPaths
+from tflaunch.store.runs import summarize
+from tflaunch.store.summary import Summary
 
 Fault = dict[str, Any]
 
@@ -44,12 +51,16 @@ ACTIONS: dict[str, tuple[float, list[str], str | None]] = {
     "kill agent": (0.7, ANY_TIME, "host_lost"),
     "kill supervisor": (0.7, ANY_TIME, None),
 }
+# With --ssh. The worker that draws one asks for it in its log, and waits.
+HOST_ACTIONS = ("crash host", "destroy host", "partition", "kill ssh client")
+ACTIONS.update(dict.fromkeys(HOST_ACTIONS, (2, IN_PYTHON, "host_lost")))
 HITS_THE_HOST = ("kill fork server", "kill agent")
 
 
-def draw_faults(generator: random.Random, count: int, workers: int) -> list[Fault]:
+def draw_faults(generator: random.Random, count: int, workers: int, ssh: bool) -> list[Fault]:
     faults = []
-    for action in generator.choices(list(ACTIONS), [weight for weight, _, _ in ACTIONS.values()], k=count):
+    actions = [action for action in ACTIONS if action != "kill supervisor"] if ssh else [*ACTIONS][: -len(HOST_ACTIONS)]
+    for action in generator.choices(actions, [ACTIONS[action][0] for action in actions], k=count):
         fault = {"action": action, "moment": generator.choice(ACTIONS[action][1]), "rank": generator.randrange(workers)}
         faults.append({**fault, "after": generator.randint(1, 9), "delay": generator.uniform(0, 0.02)})
     faults[-1].update(action=generator.choice(["SIGKILL", "raise"]), moment="last step")
@@ -57,15 +68,20 @@ def draw_faults(generator: random.Random, count: int, workers: int) -> list[Faul
 
 
 class Soak:
-    def __init__(self, folder: Path, workers: int) -> None:
-        self.folder, self.workers = folder, workers
+    def __init__(self, folder: Path, workers: int, hosts: Hosts | None) -> None:
+        self.folder, self.workers, self.hosts = folder, workers, hosts
         self.env = {**os.environ, "TFLAUNCH_HOME": str(folder / "home")}
         self.problems: list[str] = []
         self.fired: list[Fault] = []
 
     def command(self, project: Path, *args: str) -> subprocess.CompletedProcess[str]:
         return subprocess.run(
-            [TFLAUNCH, *args], cwd=project, env=self.env, capture_output=True, text=True, timeout=RUN_TIMEOUT
+            [*(self.hosts.controller if self.hosts else []), TFLAUNCH, *args],
+            cwd=project,
+            env=self.env,
+            capture_output=True,
+            text=True,
+            timeout=RUN_TIMEOUT,
         )
 
     def run(self, name: str, faults: list[Fault]) -> str | None:
@@ -73,20 +89,33 @@ class Soak:
         project = self.folder / name
         project.mkdir()
         shutil.copy(Path(__file__).with_name("train.py"), project)
-        (project / "plan.json").write_text(json.dumps({"epochs": EPOCHS, "faults": faults}))
+        (project / "plan.json").write_text(
+            json.dumps({"epochs": EPOCHS, "faults": faults, "log_delay": 0.5 if self.hosts else 0})
+        )
         options = (
             f"--name {name} -n {self.workers} --seed 1 --max-restarts 999 --hang-timeout 2s --checkpoint-every 2steps"
         )
+        over = threading.Event()
+        if self.hosts:
+            entries = [*self.hosts.names[:-1], {"host": self.hosts.names[-1], "spare": True}]
+            (project / "cluster.yaml").write_text(
+                json.dumps(self.hosts.spec(*entries, recovery={"min_workers": self.workers}))
+            )
+            threading.Thread(target=self.strike_hosts, args=(self.hosts, name, over), daemon=True).start()
         try:
             ended = self.command(project, "up", *options.split(), "train.py")
             # A killed supervisor needs the user, and so do three like failures in a row.
             for _ in faults:
-                if ended.returncode and re.search("supervisor was killed|failed the same way", ended.stdout):
+                if ended.returncode and re.search(
+                    "supervisor was killed|failed the same way|it kept failing", ended.stdout
+                ):
                     ended = self.command(project, "restart", name)
         except subprocess.TimeoutExpired:
             self.problems.append(f"{name}: hung")
             self.command(project, "down", name, "--now")
             return None
+        finally:
+            over.set()
         status, logs = (
             json.loads(self.command(project, "status", name, "--json").stdout),
             self.command(project, "logs", name).stdout,
@@ -96,6 +125,38 @@ class Soak:
         self.check_blame(name, [json.loads(line) for line in re.findall("^FAULT (.*)$", logs, re.MULTILINE)], status)
         self.check_leaks(name, project, Path(status["dir"]))
         return next(reversed(re.findall("^RESULT (.*)$", logs, re.MULTILINE)), None)
+
+    def strike_hosts(self, hosts: Hosts, name: str, over: threading.Event) -> None:
+        """Bring about each host fault that a log asks for, and mend the host once the run has moved on."""
+        run, done = self.folder / "home/runs" / name, set()
+        while not over.wait(0.1):
+            for log in set(run.glob("logs/attempt-*/rank-*.log")) - done:
+                for fault in map(
+                    json.loads, re.findall("^FAULT (.*})$", log.read_text(errors="replace"), re.MULTILINE)
+                ):
+                    done.add(log)
+                    if fault["action"] in HOST_ACTIONS:
+                        self.strike(hosts, run, fault, over)
+
+    def strike(self, hosts: Hosts, run: Path, fault: Fault, over: threading.Event) -> None:
+        def summary() -> Summary:
+            return summarize(RunPaths(run))
+
+        action, host = fault["action"], summary().workers[fault["rank"]].host
+        if action == "kill ssh client":
+            next(
+                child for child in psutil.Process(summary().supervisor_pid).children() if host in child.cmdline()
+            ).kill()
+            return
+        {
+            "crash host": hosts.crash,
+            "destroy host": hosts.destroy,
+            "partition": partial(hosts.connect, connected=False),
+        }[action](host)
+        # A crashed host is back before the wait for it ends. The others stay away until a spare has taken over.
+        while action != "crash host" and summary().attempt == fault["attempt"] and not over.wait(0.1):
+            pass
+        hosts.connect(host, True) if action == "partition" else hosts.start(host)
 
     def check_blame(self, name: str, fired: list[Fault], status: dict[str, Any]) -> None:
         self.fired += fired
@@ -123,10 +184,19 @@ class Soak:
                 self.problems.append(f"{name}: leaked process {process.cmdline()} with ports {ports}")
                 process.kill()
         strays = [
-            path for path in project.iterdir() if path.name not in ("train.py", "plan.json", "best.keras", "log.csv")
+            path
+            for path in project.iterdir()
+            if path.name not in ("train.py", "plan.json", "best.keras", "log.csv", "cluster.yaml")
         ]
         strays += [*run.rglob(".partial-*"), *run.rglob("*.tmp"), *run.glob(".tflaunch/attempt-*")]
         strays += sorted(run.glob("checkpoints/step-*"))[:-3]
+        if hosts := self.hosts:
+            deadline = time.monotonic() + 30  # for a host that was cut off
+            while (
+                left := [stray for host in hosts.names for stray in hosts.strays(host)]
+            ) and time.monotonic() < deadline:
+                time.sleep(0.1)
+            self.problems += [f"{name}: leaked on a host: {command}" for command in left]
         self.problems += [f"{name}: leaked file {path}" for path in strays]
 
 
@@ -135,22 +205,33 @@ def main() -> None:
     parser.add_argument("--faults", type=int, default=200, help="at least this many are injected")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument(
+        "--ssh", action="store_true", help="run on sshd hosts in network namespaces, with their faults (needs root)"
+    )
     args = parser.parse_args()
+    if args.ssh and not available():
+        parser.error("--ssh needs root, iproute2 and OpenSSH")
+    folder = Path(tempfile.mkdtemp(prefix="tflaunch-soak-"))
+    with Hosts(folder / "hosts", args.workers + 1, [folder / "home"]) if args.ssh else nullcontext() as hosts:
+        soak = Soak(folder, args.workers, hosts)
+        inject(soak, args)
+    if soak.problems:
+        sys.exit(f"The runs are in {folder}")
+    shutil.rmtree(folder)
+
+
+def inject(soak: Soak, args: argparse.Namespace) -> None:
     generator, began = random.Random(args.seed), time.monotonic()
-    soak = Soak(Path(tempfile.mkdtemp(prefix="tflaunch-soak-")), args.workers)
     expected, number = soak.run("undisturbed", []), 0
     while len(soak.fired) < args.faults and not soak.problems:
         number += 1
         count = min(FAULTS_PER_RUN, args.faults - len(soak.fired))
-        if soak.run(f"run-{number}", draw_faults(generator, count, args.workers)) != expected or not expected:
+        if soak.run(f"run-{number}", draw_faults(generator, count, args.workers, args.ssh)) != expected or not expected:
             soak.problems.append(f"run-{number}: the weights or logs differ from the undisturbed run's")
         print(f"run {number}: {len(soak.fired)} faults, {time.monotonic() - began:.0f} s", flush=True)
     for key in ("action", "moment"):
         print(f"by {key}:", dict(Counter(fault[key] for fault in soak.fired).most_common()))
     print(*soak.problems, f"{len(soak.fired)} faults, {len(soak.problems)} problems", sep="\n")
-    if soak.problems:
-        sys.exit(f"The runs are in {soak.folder}")
-    shutil.rmtree(soak.folder)
 
 
 if __name__ == "__main__":

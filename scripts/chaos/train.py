@@ -60,6 +60,8 @@ ACTIONS = {
 def fire() -> None:
     assert FAULT
     print(f"\nFAULT {json.dumps({'attempt': ATTEMPT, **FAULT})}", flush=True)
+    if FAULT["action"] == "kill agent":
+        time.sleep(PLAN["log_delay"])  # a remote log must have come back before its agent dies
     ACTIONS.get(FAULT["action"], wait_for_ever)()  # the soak itself sees to a host's faults
 
 

@@ -502,6 +502,40 @@ def subclassed():
     return train(Lazy()), np.random.rand(), keras.initializers.RandomNormal()((2,)).numpy()
 
 
+@case
+def augmentation_in_the_dataset():
+    flip = layers.RandomFlip()
+    images = batches(*data(shape=(4, 4, 1))).map(lambda x, y: (flip(x), y))
+    return train(net(layers.Flatten(), layers.Dense(3, "tanh"), shape=(4, 4, 1)), images)
+
+
+class Sampling(layers.Layer):
+    def __init__(self):
+        super().__init__()
+        self.generator = tf.random.Generator.from_seed(1)
+
+    def call(self, x):
+        noise = self.generator.normal(tf.shape(x)) + keras.random.beta(ops.shape(x), 2.0, 2.0)
+        return x + 0.1 * (noise + ops.cast(keras.random.categorical(ops.zeros_like(x), 1), "float32"))
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+@case
+def other_sources_of_noise():
+    return train(net(layers.Dense(4, "tanh"), Sampling()))
+
+
+@case
+def masked_mean_by_hand():
+    def loss(y_true, y_pred):
+        present = ops.cast(y_true > 0, "float32")
+        return ops.sum(present * ops.square(y_true - y_pred)) / ops.sum(present)
+
+    return train(net(layers.Embedding(20, 4), shape=(7,)), *tokens(), loss=loss)
+
+
 # Callbacks and strategies
 
 

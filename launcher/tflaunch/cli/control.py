@@ -22,7 +22,7 @@ def _print_outcome(summary: Summary) -> None:
 
 def attach(name: options.Name = None) -> None:
     """Watch a run again. Ctrl-C stops the run; closing the terminal does not."""
-    Watcher().follow(runs.find(name), from_start=False)
+    Watcher().follow(runs.Follower(runs.find(name)), from_start=False)
 
 
 def wait(name: options.Name = None) -> None:

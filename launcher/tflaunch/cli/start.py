@@ -60,7 +60,7 @@ def up(
         Printer().write(plan.describe(config, environment))
         return
     watcher = Watcher()
-    watcher.follow(spawn.start(config, environment), from_start=True, detach=detach)
+    watcher.follow(runs.Follower(spawn.start(config, environment), cached=False), from_start=True, detach=detach)
 
 
 def restart(
@@ -77,5 +77,6 @@ def restart(
     from tflaunch.supervisor.settings import stored
 
     paths, watcher = runs.find(name), Watcher()
+    follower = runs.Follower(paths)  # from before the restart, so that none of its events is missed
     spawn.restart(paths, stored(paths, workers), fresh=fresh)
-    watcher.follow(paths, from_start=True, detach=detach)
+    watcher.follow(follower, from_start=True, detach=detach)

@@ -38,17 +38,16 @@ class Watcher:
     def _on_stop(self, *_: Any) -> None:
         self._stops += 1
 
-    def follow(self, paths: RunPaths, *, from_start: bool, detach: bool = False) -> NoReturn:
+    def follow(self, follower: runs.Follower, *, from_start: bool, detach: bool = False) -> NoReturn:
         from tflaunch.ui.watch import watch
 
-        name = paths.root.name
+        paths, name = follower.paths, follower.paths.root.name
         if detach:
             summary = wait_until(paths, lambda summary: summary.state == "running" or bool(self._stops))
             if not summary.ended and not self._stops:
                 print(f"tflaunch: {name} runs in the background, and needs this machine to stay up.")
                 print(f"tflaunch: watch it with `tflaunch attach {name}`, or stop it with `tflaunch down {name}`.")
                 raise typer.Exit
-        follower = runs.Follower(paths, cached=not from_start)
 
         def poll() -> tuple[Summary, list[Event]]:
             if self._sent < self._stops:

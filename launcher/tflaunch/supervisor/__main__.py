@@ -1,9 +1,14 @@
 """`python -m tflaunch.supervisor RUN_DIR [--fresh]`, started by `supervisor.spawn` with the run's lock held."""
 
+import resource
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from tflaunch.store.paths import RunPaths
 from tflaunch.supervisor.loop import Supervisor
 
+with suppress(ValueError, OSError):  # two descriptors for each host
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4096)), hard))
 Supervisor(RunPaths(Path(sys.argv[1])), fresh="--fresh" in sys.argv[2:]).run()

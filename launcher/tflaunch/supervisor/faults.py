@@ -85,7 +85,7 @@ def exited(state: State, event: Message) -> Fault:
         name = _signal_name(-code)
         if name in ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP"):
             return _fault(state, index, "killed", f"was killed by {name}")
-        return _fault(state, index, "killed", f"crashed with {name}", detail=tail, signature=name)
+        return _fault(state, index, "killed", f"crashed with {name}", detail=_last_words(tail, index), signature=name)
     _, header, traceback = tail.rpartition("Traceback (most recent call last):")
     if header:
         cause = next((line for line in traceback.splitlines() if line[:1].strip()), "an exception")
@@ -94,9 +94,25 @@ def exited(state: State, event: Message) -> Fault:
         )
     if event.get("missing"):
         return _fault(
-            state, index, "exit", f"exited with code {code}", f". {event['missing']}", detail=tail, retry=False
+            state,
+            index,
+            "exit",
+            f"exited with code {code}",
+            f". {event['missing']}",
+            detail=_last_words(tail, index),
+            retry=False,
         )
-    return _fault(state, index, "exit", f"exited with code {code}", detail=tail, signature=f"exit {code}")
+    return _fault(
+        state, index, "exit", f"exited with code {code}", detail=_last_words(tail, index), signature=f"exit {code}"
+    )
+
+
+def _last_words(tail: str, index: int) -> str:
+    """The chief's own output has been shown already."""
+    if index == 0:
+        return ""
+    _, crash, report = tail.rpartition("Fatal Python error")
+    return crash + report if crash else "\n".join(tail.splitlines()[-3:])
 
 
 def _signal_name(number: int) -> str:

@@ -72,8 +72,15 @@ class _Turn(HostTurn):
         return min(done)[1] if done else None
 
     def abandoned(self, rank: Rank, leaver: int) -> bool:
-        since_left = self.now - (self.state.ranks[leaver].done_at or 0.0)
-        return rank.done_at is None and rank.waiting == "peers" and min(rank.waited, since_left) > ABANDONED_TIME
+        """A worker that has left may be unable to exit while a peer's request is open, so no error need ever come."""
+        alone = min(rank.waited, self.now - (self.state.ranks[leaver].done_at or 0.0))
+        if rank.done_at is not None or rank.waiting not in ("peers", "function"):
+            return False
+        return (
+            alone > ABANDONED_TIME
+            if rank.waiting == "peers"
+            else min(alone, self.now - rank.active_at) > hangs.timeout(self.state)
+        )
 
     # The user
 
@@ -108,7 +115,9 @@ class _Turn(HostTurn):
                 continue
             old = state.ranks[row["rank"]]
             changes = {key: row[key] for key in ("step", "ticks", "phase", "waiting", "waited") if key in row}
-            new = self.set_rank(row["rank"], active_at=self.now if row["active"] else old.active_at, **changes)
+            new = self.set_rank(
+                row["rank"], has_started=True, active_at=self.now if row["active"] else old.active_at, **changes
+            )
             if new.ticks != old.ticks:
                 if old.phase in ("train", "callback"):
                     state.longest_gap = max(state.longest_gap, self.now - state.progress_at)

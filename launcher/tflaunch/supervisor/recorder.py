@@ -47,8 +47,8 @@ class Recorder:
 
     def tick(self, now: float) -> None:
         if now >= self._due:
-            # A line has a row per worker, so a large run writes them less often.
-            self._due = now + PROGRESS_INTERVAL * max(1, len(self._rows) / 8)
+            # A line has a row per worker, so a large run writes them less often, and so does a long one.
+            self._due = now + PROGRESS_INTERVAL * max(1, len(self._rows) / 8) * min(4, 1 + now / 300)
             self.flush()
 
     def flush(self) -> None:

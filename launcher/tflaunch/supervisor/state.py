@@ -35,10 +35,11 @@ class Rank:
     host: str
     done_at: float | None = None  # when its script returned
     exited: bool = False
+    has_started: bool = False
     step: int = 0
     ticks: int = 0  # grows with every sign of progress
     phase: Phase = "script"
-    waiting: str | None = None  # "peers" to connect or answer, or inside a "step"
+    waiting: str | None = None  # for "peers", for its "turn" at the disk, or in a "function" that may need peers
     waited: float = 0.0
     active_at: float = 0.0  # when it last used the CPU, the disk or the network
 

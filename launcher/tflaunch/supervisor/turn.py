@@ -112,10 +112,12 @@ class Turn:
 
     def ask_to_stop(self, reason: Any) -> None:
         state = self.state
-        if state.stop is None:
+        asked, state.stop = state.stop is not None, reason
+        if not any(rank.has_started for rank in state.ranks):
+            self.clear()
+        elif not asked:
             state.stop_deadline = self.now + STOP_GRACE + 3 * state.longest_gap
             self.tell("stop")
-        state.stop = reason
 
     def end(self, state: str, message: str = "") -> None:
         self.state.outcome = self.state.outcome or Outcome(state, message)

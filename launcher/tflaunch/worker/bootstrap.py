@@ -29,7 +29,7 @@ def run(agent_fd: int, argv: list[str], preload: warm.Preload | None) -> None:
     runtime.settings = WorkerSettings.from_json(os.environ.pop(SETTINGS_VARIABLE))
     runtime.rank, runtime.world = int(os.environ["TFLAUNCH_RANK"]), int(os.environ["TFLAUNCH_WORLD_SIZE"])
     runtime.attempt, runtime.project, runtime.argv = int(os.environ["TFLAUNCH_ATTEMPT"]), Path.cwd(), argv
-    runtime.reporter, runtime.active = Reporter(agent_fd), True
+    runtime.reporter, runtime.active = Reporter(agent_fd, runtime.rank), True
     runtime.reporter.secrets = [os.environ.get(key, "") for key in runtime.settings.secret_keys]
     _dump_stacks_on_request()
     runtime.reporter.start()

@@ -20,8 +20,9 @@ Call = dict[str, Any]
 START_OVER = "To train from the start, use `tflaunch restart --fresh`"
 
 
-def describe_call(data: Any = None, initial_epoch: int = 0, epochs: int | None = None) -> Call:
+def describe_call(kind: str, data: Any = None, initial_epoch: int = 0, epochs: int | None = None) -> Call:
     return {
+        "kind": kind,
         "site": call_site(),
         "code": sources.digest(),
         "data": data,
@@ -76,7 +77,7 @@ class Catalog:
             return fit, None
         data = fetch(position, content["arrays"])
         assert data is not None
-        edited = content["call"]["code"] != call["code"]
+        edited = content["call"]["code"] != call["code"] and position.attempt < run.settings.launch
         return fit, Saved(position, content, snapshot.from_bytes(content["layout"], data), edited)
 
     def discard_later(self) -> None:
@@ -122,7 +123,8 @@ class Catalog:
 
 
 def _same_place(saved: Call, call: Call) -> bool:
-    return bool(saved["site"] == call["site"] or saved["code"] != call["code"])  # an edit moves lines
+    is_edited = saved["code"] != call["code"]  # an edit moves lines
+    return bool(saved["kind"] == call["kind"] and (saved["site"] == call["site"] or is_edited))
 
 
 def _read_whole(checkpoint: Path) -> Any:

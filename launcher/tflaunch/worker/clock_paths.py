@@ -19,7 +19,7 @@ from tflaunch.worker import artifacts, collectives, side_effects
 from tflaunch.worker.runtime import run
 
 _ATTRIBUTES = {"TensorBoard": "log_dir", "CSVLogger": "filename", "ModelCheckpoint": "filepath"}
-_CLOCK = re.compile(r"[0-9][0-9_.:T -]{3,}[0-9]")
+_CLOCK = re.compile(r"[0-9](?:[_.:T -]?[0-9]){5,}")
 
 
 def settle(fit: int, callbacks: list[Any], saved: list[str] | None) -> list[str]:

@@ -58,7 +58,7 @@ def _run(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
     note_unsaved("strategy.run")
     if not tf.executing_eagerly():
         return original(self, *args, **kwargs)
-    with run.reporter.waiting("step"):
+    with run.reporter.waiting("function"):
         result = original(self, *args, **kwargs)
     _after_step()
     return result
@@ -68,7 +68,7 @@ def _call(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
     if threading.current_thread() is not threading.main_thread() or not tf.executing_eagerly():
         return original(self, *args, **kwargs)
     runs = _runs
-    with run.reporter.waiting("step"):
+    with run.reporter.waiting("function"):
         result = original(self, *args, **kwargs)
     if _runs != runs:
         _steps.add(self)
@@ -80,6 +80,10 @@ def _call(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
 def join(gradients: list[Any]) -> list[Any]:
     """For an optimizer's update outside `fit`. The script has scaled its loss, so the workers' gradients add up."""
     replica = tf.distribute.get_replica_context()
+    if run.world == 1:
+        if not in_use():
+            note_unsaved("a GradientTape")
+        return gradients
     if replica is None or replica.strategy is strategy.NONE:
         run.refuse(
             "the script updates weights in a GradientTape loop of its own, outside strategy.run, so every worker would "

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -90,7 +89,7 @@ class Fit:
         arguments["x"], own = inputs.resolve(arguments["x"], may_shard=True)
         arguments["validation_data"], own_validation = inputs.resolve(arguments["validation_data"], may_shard=True)
         self._own = [own, own_validation]
-        self.call = describe_call(None if own else data, arguments["initial_epoch"], arguments["epochs"])
+        self.call = describe_call("fit", None if own else data, arguments["initial_epoch"], arguments["epochs"])
         fingerprints = collectives.meet(f"fit ({self.call['site']})", self.call["data"])
         if run.world > 1 and not run.settings.training.guard:
             run.notice("--no-guard: nothing checks that the workers have the same data and weights")
@@ -201,20 +200,13 @@ class Fit:
     def _checkpoint(self, votes: list[int], *, epoch_end: bool) -> None:
         if self.model.stop_training or self.number < 0:
             return  # the end of the fit follows
-        if self._can_save() and (any(votes) or saver.saver().is_due(epoch_end=epoch_end)):
+        if (any(votes) or saver.saver().is_due(epoch_end=epoch_end)) and self._can_save():
             saver.saver().save(self.number, self.state.capture)
         if any(votes):
             saver.leave(votes)
 
     def _can_save(self) -> bool:
-        loss = self.logs.get("loss") if isinstance(self.logs, dict) else None
-        if run.is_chief and loss is not None and not math.isfinite(float(loss)):
-            run.notice(
-                "the loss is NaN or infinite, so no checkpoint replaces the last good one. "
-                "A lower learning rate, gradient clipping or a look at the data may help"
-            )
-            return False
-        return self.number >= 0
+        return saver.is_sound(self.logs) and self.number >= 0
 
     def _note_slow_input(self) -> None:
         source, spent = self.sources[0], time.monotonic() - self._began_at

@@ -51,7 +51,7 @@ def _fit(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
     bound = inspect.signature(original).bind(self, *args, **kwargs)
     bound.apply_defaults()
     arguments = bound.arguments
-    loop = Loop(describe_call(None, arguments["initial_epoch"], arguments["epochs"]))
+    loop = Loop(describe_call("tf-keras", None, arguments["initial_epoch"], arguments["epochs"]))
     history = tf_keras.callbacks.History()
     if loop.saved:
         finished = loop.saved.position.end and not loop.saved.edited

@@ -34,10 +34,10 @@ def numbers(logs: Any) -> dict[str, float | None]:
 
 
 class Reporter:
-    def __init__(self, fd: int) -> None:
+    def __init__(self, fd: int, rank: int) -> None:
         os.set_inheritable(fd, False)
         self._socket = socket.socket(fileno=fd)
-        self._pid = os.getpid()
+        self._pid, self._rank = os.getpid(), rank
         self._lock = threading.Lock()
         self._released = threading.Event()
         self._said: set[str] = set()
@@ -138,7 +138,7 @@ class Reporter:
                 if select.select([self._socket], [], [], BEAT_INTERVAL)[0]:
                     self._obey(orders)
                 if self.stop_wanted and not self.has_unsaved_steps and not self._ending:
-                    self.leave_stopped(None)
+                    self.leave_stopped(self._rank if self.signalled else None)
 
     def _obey(self, orders: Any) -> None:
         line = b""

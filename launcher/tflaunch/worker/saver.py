@@ -13,6 +13,7 @@ import numpy as np
 from tflaunch.store import checkpoints
 from tflaunch.store.checkpoints import Position
 from tflaunch.worker import artifacts, collectives, snapshot
+from tflaunch.worker.reporter import numbers
 from tflaunch.worker.runtime import run
 
 MIN_INTERVAL = 1.0
@@ -89,6 +90,16 @@ class Saver:
 @functools.cache
 def saver() -> Saver:
     return Saver()
+
+
+def is_sound(logs: Any) -> bool:
+    if numbers(logs).get("loss", 0) is None:
+        run.notice(
+            "the loss is NaN or infinite, so no checkpoint replaces the last good one. "
+            "A lower learning rate, gradient clipping or a look at the data may help"
+        )
+        return False
+    return True
 
 
 def stop_vote() -> int:

@@ -104,7 +104,7 @@ def one_at_a_time() -> Iterator[None]:
     if getattr(_thread, "holds_turn", False) or run.world == 1:
         yield
         return
-    with run.reporter.waiting("step"), locked(run.scratch / "turn"), run.reporter.waiting(None):
+    with run.reporter.waiting("turn"), locked(run.scratch / "turn"), run.reporter.waiting(None):
         _thread.holds_turn = True
         try:
             yield

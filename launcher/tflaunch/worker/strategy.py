@@ -83,6 +83,18 @@ def suspended(*, as_one: bool = False) -> Iterator[None]:
         graph._distribution_strategy_stack, graph._variable_creator_stack, _thread.as_one = outer
 
 
+@contextmanager
+def outside_trace() -> Iterator[None]:
+    """Where a variable can be made without the function that is being traced taking notice."""
+    with tf.init_scope(), suspended():
+        graph = tf.compat.v1.get_default_graph()
+        creators, graph._variable_creator_stack = graph._variable_creator_stack, []
+        try:
+            yield
+        finally:
+            graph._variable_creator_stack = creators
+
+
 def get() -> Any:
     global _instance, _building
     with _lock:

@@ -9,7 +9,6 @@ import tensorflow as tf
 from tflaunch.worker import artifacts, collectives, custom_loops, saver, snapshot
 from tflaunch.worker.callback_state import put_back
 from tflaunch.worker.catalog import Call, catalog, describe_call
-from tflaunch.worker.reporter import numbers
 from tflaunch.worker.runtime import run
 
 
@@ -55,9 +54,7 @@ class Loop:
     def pause(self, logs: Any, *, epoch_end: bool, end: bool = False) -> None:
         """A point that all workers pass, at which the tracked objects describe the loop whole."""
         votes = collectives.meet("a point of a tracked loop", saver.stop_vote())
-        if numbers(logs).get("loss", 0) is None:
-            run.notice("the loss is NaN or infinite, so no checkpoint replaces the last good one")
-        elif end or any(votes) or saver.saver().is_due(epoch_end=epoch_end):
+        if (end or any(votes) or saver.saver().is_due(epoch_end=epoch_end)) and saver.is_sound(logs):
             saver.saver().save(self.number, self._capture, end=end, wait=end)
         if any(votes):
             saver.leave(votes)
@@ -90,7 +87,7 @@ def track(objects: dict[str, Any]) -> int:
             if len(models) != 1:
                 raise ValueError(f"tflaunch.track needs the variables of {name}: call {name}.build(variables) first")
             value.build(models[0].trainable_variables)
-    _loop = Loop(describe_call())
+    _loop = Loop(describe_call("loop"))
     _loop.restore(objects)
     return _loop.count
 

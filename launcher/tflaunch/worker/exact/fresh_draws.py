@@ -50,7 +50,7 @@ def _draw(name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
     if graph is None:
         return original(*args, **kwargs)
     if not hasattr(graph, "tflaunch_pass"):
-        with tf.init_scope(), strategy.suspended(), tf.device("CPU:0"):
+        with strategy.outside_trace(), tf.device("CPU:0"):
             graph.tflaunch_pass, _in_use = tf.Variable(0, dtype=tf.int64, trainable=False), True
     seeds = {key: kwargs.get(key) or 0 for key in ("seed", "seed2")}
     drawn = tf.raw_ops.RandomUniformInt(

@@ -36,6 +36,10 @@ _FAULTS = {
 }
 
 
+class _CannotRun(Exception):
+    pass
+
+
 def is_wanted() -> bool:
     if run.world > 1 and not run.settings.training.gradient_check:
         run.notice("--no-gradient-check: nothing checks that this model can be cut by rows")
@@ -52,13 +56,24 @@ def build(step: Step, batch: Batch, *, rewind: bool) -> None:
 
 def check(step: Step, batch: Batch, *, rewind: bool) -> None:
     checker = _Checker(step, same_batch=not batch.counts, rewind=rewind)
-    few = min(batch.rows, 2 * run.world + 1)  # uneven on purpose
-    # A mismatch must show on two sets of rows: on one, rounding can flip a ReLU.
-    samples = _from_chief([batch.part(start, few) for start in sorted({0, batch.rows - few})], batch)
-    fault = None
-    for sample in samples:
-        if sample.rows < 2 or not (fault := checker.find_fault(sample)):
+    # The first size is uneven on purpose. The others are for steps that need pairs of rows, or a whole batch.
+    rows = collectives.share(batch.rows)[0]
+    for size in dict.fromkeys(min(rows, size) for size in (2 * run.world + 1, 4 * run.world, rows)):
+        if size < 2:
             return
+        # A mismatch must show on two sets of rows: on one, rounding can flip a ReLU.
+        samples = _from_chief(
+            [batch.part(start * run.is_chief, size if run.is_chief else 1) for start in sorted({0, rows - size})], batch
+        )
+        try:
+            if not all(fault := checker.find_fault(sample) for sample in samples):
+                return
+            break
+        except _CannotRun as problem:
+            raised = str(problem)
+    else:
+        run.notice(f"the gradient check is off: the step raises {raised} when it is run eagerly")
+        return
     run.refuse(
         f"this model cannot be trained exactly on {run.world} workers: {fault}. Make it a mean over rows, or use "
         "--workers 1. To train all the same, with each worker's rows as a batch of their own, add --no-gradient-check"
@@ -99,10 +114,7 @@ class _Checker:
         self.tolerance = max(TOLERANCE, 4 * self.epsilon)
 
     def find_fault(self, batch: Batch) -> str | None:
-        whole = self._whole_or_none(batch)
-        if whole is None:
-            return None
-        plan = self.step.plan
+        whole, plan = self._first_whole(batch), self.step.plan
         fault = self._compare(batch, whole, plan, same_noise=False)
         if not fault or not whole.draws:
             return fault
@@ -118,15 +130,14 @@ class _Checker:
             )
         return fault
 
-    def _whole_or_none(self, batch: Batch) -> Observation | None:
+    def _first_whole(self, batch: Batch) -> Observation:
         whole, problem = None, None
         try:
             whole = self._whole(batch, same_noise=False)
         except Exception as error:
             problem = type(error).__name__
-        if problem := next(filter(None, collectives.share(problem)), None):
-            run.notice(f"the gradient check is off: the step raises {problem} when run eagerly on {batch.rows} rows")
-            return None
+        if (problem := next(filter(None, collectives.share(problem)), None)) or not whole:
+            raise _CannotRun(problem)
         return whole
 
     def _whole(self, batch: Batch, *, same_noise: bool) -> Observation:
@@ -134,7 +145,7 @@ class _Checker:
 
     def _compare(self, batch: Batch, whole: Observation, plan: DrawPlan, *, same_noise: bool) -> str | None:
         cut = Cut.evenly(batch.rows, plan, same_batch=self.same_batch)
-        with run.reporter.waiting("step"):
+        with run.reporter.waiting("peers"):
             parts = rehearse(self.step, batch, cut, Rehearsal(same_noise, whole.draws), rewind=self.rewind)
         suspects = [(table, key, gap) for table in _FAULTS for key, gap in self._gaps(table, whole, parts).items()]
         if not run.settings.training.sync_batchnorm and "local_state" in cut.notes:
@@ -175,4 +186,5 @@ class _Checker:
 def _distance(expected: dict[Any, Any], found: dict[Any, Any], key: Any) -> float:
     if key not in found or found[key][1].shape != expected[key][1].shape:
         return float("inf")
-    return float(np.linalg.norm(expected[key][1] - found[key][1]))
+    with np.errstate(invalid="ignore"):  # float16 may overflow until the loss scale has come down. NaN then passes.
+        return float(np.linalg.norm(expected[key][1] - found[key][1]))

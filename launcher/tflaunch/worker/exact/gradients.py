@@ -16,7 +16,6 @@ from tflaunch.worker.collectives import Tensor
 from tflaunch.worker.exact import cut as cuts
 from tflaunch.worker.exact.cut import Cut
 from tflaunch.worker.patching import wrap, wrap_overrides
-from tflaunch.worker.runtime import run
 
 
 def install() -> None:
@@ -55,7 +54,7 @@ def _update(gradients: list[Any], variables: list[Any], apply: Callable[[list[An
                 apply(joined)
 
     if not cut:
-        finish(gradients if strategy.as_one_process() or run.world == 1 else custom_loops.join(gradients))
+        finish(gradients if strategy.as_one_process() else custom_loops.join(gradients))
     elif all(id(snapshot.backing(variable)) in cut.notes.get("joined", ()) for variable in variables):
         finish(gradients)
     else:

@@ -36,11 +36,13 @@ def localize(variables: Iterable[Any]) -> None:
 
 def _initialize(original: Any, self: Any, value: Any) -> None:
     # An initializer's draws are not per row. And a variable made inside a step would have the step traced twice.
-    lifted = tf.init_scope() if callable(value) and strategy.as_one_process() else nullcontext()
+    lifted = strategy.outside_trace() if callable(value) and strategy.as_one_process() else nullcontext()
     with cut.cutting(None), cut.rehearsing(None), lifted:
         original(self, value)
     if self.synchronization != "on_read":
         localize([self])
+        if rehearsal := cut.rehearsal():
+            rehearsal.built = True
 
 
 def _build(original: Any, self: Any, *args: Any) -> Any:

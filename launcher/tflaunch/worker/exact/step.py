@@ -67,11 +67,11 @@ class Step:
         if self.model.run_eagerly:
             _require_rows(batch)
             cut = self._cut(batch.leaves, place)
-            with run.reporter.waiting("step"):
+            with run.reporter.waiting("peers"):
                 logs, tally = self.body(batch.structure, batch.leaves, cut, tf.constant(ballots))
         else:
             function = self.prepare(batch, specs)
-            with run.reporter.waiting("step"):
+            with run.reporter.waiting("peers"):
                 logs, tally = function(batch.leaves, tf.constant(place, tf.int32), tf.constant(ballots))
         self.count += 1
         return logs, tally.numpy().astype(int).tolist()
