@@ -7,7 +7,6 @@ Metrics stay distributed for custom loops, which rely on that, until Keras's own
 from __future__ import annotations
 
 from collections.abc import Iterable
-from contextlib import nullcontext
 from typing import Any
 
 import keras
@@ -35,9 +34,8 @@ def localize(variables: Iterable[Any]) -> None:
 
 
 def _initialize(original: Any, self: Any, value: Any) -> None:
-    # An initializer's draws are not per row. And a variable made inside a step would have the step traced twice.
-    lifted = strategy.outside_trace() if callable(value) and strategy.as_one_process() else nullcontext()
-    with cut.cutting(None), cut.rehearsing(None), lifted:
+    # It stays inside the trace, which TensorFlow then repeats. The first trace has an unbuilt optimizer's loss scale.
+    with cut.cutting(None), cut.rehearsing(None):  # an initializer's draws are not per row
         original(self, value)
     if self.synchronization != "on_read":
         localize([self])
