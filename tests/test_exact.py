@@ -2,6 +2,7 @@
 
 import ast
 import sys
+from importlib.metadata import version
 
 import numpy as np
 import pytest
@@ -67,9 +68,12 @@ def test_exact_cases_draw_no_other_warnings(results):
         ("metrics", "class_weights"),
         ("batch_norm", "batch_norm"),
         ("random_draws", "dropout_plain"),
+        ("activity", "regularizers"),
     ],
 )
 def test_each_correction_is_needed(results, lab, correction, case):
+    if correction == "activity" and tuple(map(int, version("keras").split(".")[:2])) >= (3, 14):
+        pytest.skip("from 3.14 on, Keras itself divides by the batch size")
     off = ("--env", f"TFLAUNCH_DISABLE_CORRECTIONS={correction}", "--no-guard", "--no-gradient-check")
     process = lab.start(
         "up", "-n", 2, "--max-restarts", 0, "--hang-timeout", "2s", *off, lab.copy("cases.py"), "out", case

@@ -96,7 +96,7 @@ class FitState:
 
     def _groups(self) -> dict[str, list[Any]]:
         state = model_state(self.model)
-        generator = global_state.get_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR)
+        generator = global_state.get_global_attribute("global_seed_generator")
         return snapshot.distinct(
             {
                 "global seed": [generator.state] if generator else [],

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tflaunch.worker import saver, snapshot
+from tflaunch.worker import exact, saver, snapshot
 from tflaunch.worker.exact import gradient_check, guard
 from tflaunch.worker.exact.feed import Batch, Feed
 from tflaunch.worker.exact.pipelines import Traits
@@ -36,8 +36,9 @@ class Stepper:
         self.last_fingerprint: list[int] | None = None
 
     def specs(self, feed: Feed) -> Any:
-        several = self.step.model.steps_per_execution > 1
-        return tf.nest.flatten(feed.source.dataset.element_spec) if several and not feed.source.own else None
+        """The dataset's shapes, where Keras would trace on those and not on each batch's. Per-output losses show it."""
+        on_dataset = self.step.model.steps_per_execution > 1 or exact.release(keras.__version__) < (3, 16)
+        return tf.nest.flatten(feed.source.dataset.element_spec) if on_dataset and not feed.source.own else None
 
     def run_from(self, feed: Feed) -> Any:
         """One execution: `steps_per_execution` steps, or as many as are left."""

@@ -7,6 +7,7 @@ results through the strategy's collectives.
 
 from __future__ import annotations
 
+import functools
 import importlib
 import os
 import re
@@ -52,9 +53,14 @@ def install() -> None:
         importlib.import_module("tflaunch.worker.probe").install()
 
 
+@functools.cache
+def release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"[0-9]+", version)[:2]))
+
+
 def require_tested(version: str) -> None:
     """The corrections reach into Keras, so another version could make them silently wrong."""
-    if OLDEST <= tuple(map(int, re.findall(r"[0-9]+", version)[:2])) <= NEWEST:
+    if OLDEST <= release(version) <= NEWEST:
         return
     tested = "tflaunch is tested with Keras {}.{} to {}.{}, and this is {}".format(*OLDEST, *NEWEST, version)
     if not run.settings.training.allow_untested_keras:

@@ -1,4 +1,4 @@
-"""Older versions of Keras add an activity regularizer's sum over the batch, where newer ones add its mean."""
+"""Before 3.14, Keras adds an activity regularizer's sum over the batch, and not its mean."""
 
 from __future__ import annotations
 

@@ -44,7 +44,7 @@ class Step:
         if key not in self._by_batch:
             _require_rows(batch)
             shapes = [leaf.shape.as_list() for leaf in batch.leaves]
-            if specs and len(specs) == len(shapes):  # several steps per execution are traced on the dataset's shapes
+            if specs and len(specs) == len(shapes):
                 shapes = [
                     spec.shape.as_list() if spec.shape.rank else own for spec, own in zip(specs, shapes, strict=True)
                 ]
