@@ -347,6 +347,8 @@ def test_losing_every_host_is_the_controllers_outage(silently):
     run = Replay(hosts="ab", max_restarts=0)
     run.dead.update("ab") if silently else destroy(run, "a", "b")
     run.wait(600)
+    run.dead.remove("a")
+    run.wait(20)
     run.dead.clear()
     run.wait(10)
     assert (run.failures, run.outcome, run.launches) == ([(None, "host_lost")], None, [("a", "b")] * 2)

@@ -72,7 +72,13 @@ def test_an_outage_of_the_controller_costs_no_step_and_no_restart(lab, hosts, un
 
 
 def test_a_local_chiefs_checkpoints_are_copied_out_unless_the_folder_is_shared(lab, hosts, tmp_path):
-    script = lab.script("net().fit(X, Y, epochs=30, verbose=0); save(1)")
+    script = lab.script(
+        """
+        only_on_the_chief = [keras.callbacks.ModelCheckpoint("last.keras", save_freq=60)] * (RANK == 0)
+        net().fit(X, Y, epochs=30, callbacks=only_on_the_chief, verbose=0)
+        keras.models.load_model("last.keras")
+        """
+    )
     lab.write("cluster.yaml", json.dumps(hosts.spec("localhost", "h1")))
     lab.run("up", script)
     assert list(hosts.disk("h1").glob("**/checkpoints/step-*/manifest.json"))

@@ -44,6 +44,8 @@ class HostTurn(Turn):
         state, name = self.state, event["host"]
         if state.hosts[name].remote and state.hosts[name].tries:
             self.notice(f"{name} is back", level="info")
+        if state.phase == "waiting" and self.is_outage():
+            state.waiting_since = self.now  # the others get their time to return from now on
         self.set_host(name, status="up", heard=self.now, slots=event["slots"], tries=0, reason="")
         if state.phase == "waiting":
             self.launch_if_ready()

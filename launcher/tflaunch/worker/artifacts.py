@@ -76,15 +76,27 @@ def announce(path: str) -> None:
         run.reporter.send("file", path=path)
 
 
-def hand_out_logs() -> None:
-    """Only the chief writes a CSV log, but a script may read it on any host once `fit` returns."""
-    own = {
-        portable(path): _chunk_names(path) for path, kind in _tracked.items() if kind == "csv" and os.path.isfile(path)
+def hand_out() -> None:
+    """Only the chief writes a CSV log, and perhaps the best model, but any host may read them once `fit` returns."""
+    written = {
+        path: kind for path, kind in _tracked.items() if run.is_chief and kind != "events" and os.path.isfile(path)
     }
-    for name, chunks in collectives.share(own if run.is_chief else None)[0].items():
-        path = located(name)
-        if any(collectives.share(_chunk_names(path) != chunks)):
-            _replace(path, collectives.broadcast(Path(path).read_bytes() if run.is_chief else b""), chunks)
+    # Each host writes its own copy of a model, with other bytes, so only a missing one is sent.
+    own = {portable(path): _chunk_names(path) if kind == "csv" else None for path, kind in written.items()}
+    files = collectives.share(own)[0]
+    if not files or run.world == 1:
+        return
+    lacking = [
+        name
+        for name, chunks in files.items()
+        if (_chunk_names(located(name)) != chunks if chunks else not os.path.exists(located(name)))
+    ]
+    for name in sorted({name for names in collectives.share(lacking) for name in names}):
+        data = collectives.broadcast(Path(located(name)).read_bytes() if run.is_chief else b"")
+        if name in lacking:
+            _replace(
+                located(name), data, [checkpoints.digest([data[at : at + CHUNK]]) for at in range(0, len(data), CHUNK)]
+            )
 
 
 def _replace(path: str, data: bytes, chunks: list[str]) -> None:

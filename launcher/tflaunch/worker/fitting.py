@@ -79,7 +79,7 @@ class Fit:
                     self.model._initial_epoch = initial_epoch
                 for name in _HOOKS:
                     vars(self.callbacks or self).pop(name, None)
-            artifacts.hand_out_logs()
+            artifacts.hand_out()
             return history
 
     def _prepare(self) -> None:
