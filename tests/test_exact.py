@@ -54,7 +54,7 @@ def test_exact_cases_draw_no_other_warnings(results):
     assert [
         line
         for line in warnings
-        if not any(known in line for known in ("train_on_batch", "in parallel", "stateful ops"))
+        if not any(known in line for known in ("train_on_batch", "in parallel", "stateful ops", "new train function"))
     ] == []
 
 
@@ -90,7 +90,15 @@ def test_each_correction_is_needed(results, lab, correction, case):
     "cases",
     [
         ["dataset", "dataset_of_unknown_length", "dataset_repeated", "dataset_padded", "py_dataset_plain", "generator"],
-        ["frozen_then_tuned", "gan", "subclassed", "decisions", "compiled_steps_per_execution", "compiled_eagerly"],
+        [
+            "frozen_then_tuned",
+            "frozen_by_a_callback",
+            "gan",
+            "subclassed",
+            "decisions",
+            "compiled_steps_per_execution",
+            "compiled_eagerly",
+        ],
     ],
     ids=["inputs", "models"],
 )

@@ -1,9 +1,14 @@
 import json
+import math
 import os
+import signal
+import subprocess
+import time
 
 import pytest
 
 from tflaunch.agent import usage
+from tflaunch.agent.workers import Worker
 from tflaunch.errors import UsageError
 from tflaunch.spec.config import HostConfig
 from tflaunch.spec.placement import Machine, divide, endpoint, place
@@ -102,6 +107,19 @@ def test_cores_are_pinned_only_when_the_run_takes_the_machine():
 
 def test_an_ipv6_endpoint_has_brackets():
     assert (endpoint("fd00::1", 5), endpoint("10.0.0.1", 5)) == ("[fd00::1]:5", "10.0.0.1:5")
+
+
+def test_a_frozen_worker_does_not_count_as_waiting(tmp_path):
+    with subprocess.Popen(["sleep", "999"]) as process:
+        worker = Worker(
+            0, 1, 0, tmp_path, tmp_path, pid=process.pid, progress={"waiting": "peers"}, reported_at=math.inf
+        )
+        assert worker.row()["waiting"] == "peers"
+        process.send_signal(signal.SIGSTOP)
+        os.waitpid(process.pid, os.WUNTRACED)
+        worker.sample(time.monotonic())
+        process.kill()
+    assert worker.row()["waiting"] is None
 
 
 def test_proc_stands_in_for_psutil():

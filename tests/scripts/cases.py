@@ -488,6 +488,18 @@ def frozen_then_tuned():
     return first, train(model, x, y, epochs=4, initial_epoch=2)
 
 
+@case
+def frozen_by_a_callback():
+    model = net()
+
+    def freeze(epoch, logs):
+        if epoch == 1:
+            model.layers[0].trainable = False
+            model.make_train_function(force=True)
+
+    return train(model, callbacks=[keras.callbacks.LambdaCallback(on_epoch_begin=freeze)])
+
+
 class Lazy(keras.Model):
     def __init__(self):
         super().__init__()

@@ -180,6 +180,7 @@ class Crew:
     def _on_report(self, worker: Worker, message: Message) -> None:
         if message["type"] == "progress":
             worker.progress = {key: value for key, value in message.items() if key != "type"}
+            worker.reported_at = time.monotonic()
         elif message["type"] == "import_env":
             self.import_env, self.starter_is_stale = message["env"], True
         else:

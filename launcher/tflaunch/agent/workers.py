@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
+import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +15,7 @@ from tflaunch.protocol import Message
 
 SAMPLE_INTERVAL = 0.5
 FROZEN_TIME = 2.0
+STALE_TIME = 5.0
 BUSY_CPU = 8.0  # percent. Reporting progress and idle thread pools stay below it.
 BUSY_IO = 4096  # bytes a sample
 TAIL_BYTES = 6000
@@ -31,6 +33,7 @@ class Worker:
     pid: int | None = None
     exited: bool = False
     progress: Message = field(default_factory=dict)
+    reported_at: float = 0.0
     peak: int = 0
     frozen_reported: bool = False
     stack_deadline: float | None = None
@@ -76,7 +79,11 @@ class Worker:
 
     def row(self) -> Message:
         identity = {"attempt": self.attempt, "rank": self.rank}
-        return {"begun": False, **self.progress, **self._figures, **identity, "active": self._active}
+        row = {"begun": False, **self.progress, **self._figures, **identity, "active": self._active}
+        # What a frozen worker last said is stale. It is not waiting for its peers: they are waiting for it.
+        if self._stopped_since is not None or time.monotonic() - self.reported_at > STALE_TIME:
+            row["waiting"] = None
+        return row
 
     def tail(self) -> str:
         with suppress(OSError), open(self.log, "rb") as file:

@@ -42,6 +42,7 @@ class FitState:
         self._training_metrics: list[Any] | None = None  # validation reuses the metrics' variables
         self._resume_within: Saved | None = None
         self._built = False
+        self._first_stepper = fit.stepper
         # Python inputs share the global generators with callbacks, which a replay does not run.
         self._marks: dict[int, Any] = {}
 
@@ -114,6 +115,13 @@ class FitState:
                 "the model draws from tf.random's stateful ops, whose state a checkpoint cannot hold. After a recovery "
                 "the result is only statistically equal. keras.random with a SeedGenerator resumes exactly"
             )
+        # A callback that unfreezes layers makes a new train function. A resume does not run that callback again.
+        remade = stepper is not self._first_stepper or bool(self.fit.saved and self.fit.saved.content["trainable"])
+        if remade:
+            run.notice(
+                "a callback has made a new train function. A recovery restores which layers are trainable, "
+                "and no other change to the model's code or its loss"
+            )
         variables = packer.variables(self._groups())
         for (_, index), value in zip(variables["metrics"], self._training_metrics or [], strict=False):
             packer.arrays[index] = value
@@ -127,6 +135,7 @@ class FitState:
             "length": self.source.length,
             "step": [stepper.step.count, list(stepper.step.signatures), asdict(stepper.step.plan)],
             "rates": self._rates,
+            "trainable": [layer.trainable for layer in self.model._flatten_layers()] if remade else [],
             "variables": variables,
             "callbacks": self._callbacks.pack(packer),
             "random": packer.value(snapshot.random_state()),
@@ -146,6 +155,10 @@ class FitState:
         self._marks, self.fit.logs, self.epoch_logs = saved.get("marks"), saved.get("logs"), saved.get("epoch_logs")
         self.was_finished = saved.position.end and (content["stopped"] or epoch >= epochs)
         batches = self._convert_position(saved, batches)
+        if content["trainable"] and self.model.optimizer and not self.model.optimizer.built and self.model.built:
+            self._build_optimizer_as_saved(content)
+        for layer, trainable in zip(self.model._flatten_layers(), content["trainable"], strict=False):
+            layer.trainable = trainable
         for replayed in range(self.first_epoch, epoch):
             self.epoch = replayed
             self._begin_pass()
@@ -171,6 +184,11 @@ class FitState:
             run.reporter.send("resumed", step=saved.position.step, finished=self.was_finished)
             if self.was_finished:
                 run.reporter.logs = self.epoch_logs
+
+    def _build_optimizer_as_saved(self, content: dict[str, Any]) -> None:
+        """Where layers were frozen later, the optimizer still has their slots."""
+        if sum(content["trainable"]) < sum(layer.trainable for layer in self.model._flatten_layers()):
+            self.model.optimizer.build(self.model.trainable_variables)
 
     def _convert_position(self, saved: Saved, batches: int) -> int:
         """A batch size that follows the worker count changes what a batch number means."""
