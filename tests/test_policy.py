@@ -360,6 +360,9 @@ def test_a_host_that_keeps_failing_is_set_aside():
         run.send("exited", rank=1, code=-11)
         run.wait(3)
     assert (run.launches[-1], run.outcome) == (("a", "c"), None)
+    destroy(run, "a")
+    run.wait(12)
+    assert run.launches[-1] == ("b", "c"), "it is better than no run"
 
 
 def test_a_stop_names_the_hosts_that_it_cannot_reach():

@@ -106,9 +106,7 @@ class Soak:
             ended = self.command(project, "up", *options.split(), "train.py")
             # A killed supervisor needs the user, and so do three like failures in a row.
             for _ in faults:
-                if ended.returncode and re.search(
-                    "supervisor was killed|failed the same way|it kept failing", ended.stdout
-                ):
+                if ended.returncode and re.search("supervisor was killed|failed the same way", ended.stdout):
                     ended = self.command(project, "restart", name)
         except subprocess.TimeoutExpired:
             self.problems.append(f"{name}: hung")

@@ -6,7 +6,7 @@ from tflaunch import text
 from tflaunch.protocol import Message
 from tflaunch.supervisor import faults
 from tflaunch.supervisor.state import Connect, Disconnect, Fault
-from tflaunch.supervisor.turn import JUDGING_TIME, Turn, arrange
+from tflaunch.supervisor.turn import HOST_WAIT, JUDGING_TIME, Turn, arrange
 
 SILENCE = 10.0  # an agent waits a little longer, so that the supervisor is the one to decide
 CONNECT_TIME = 30.0
@@ -58,7 +58,7 @@ class HostTurn(Turn):
         state, name = self.state, event["host"]
         host, message = state.hosts[name], f"{name} cannot be used: {event['reason']}."
         fault = Fault(None, name, "startup", message, event.get("detail", ""))
-        self.set_host(name, aside=True, reason=event["reason"])
+        self.set_host(name, aside=True, is_unusable=True, reason=event["reason"])
         has_trained = state.furthest_step > 0 or state.step > 0 or state.next_is_restart
         if not host.spare and not (has_trained and self.is_enough(arrange(state, without=name))):
             self.record_fault(fault)
@@ -115,6 +115,15 @@ class HostTurn(Turn):
         ):
             return
         if not absent or self.is_enough(arrange(state)):
+            return
+        pardoned = [name for name, host in absent.items() if host.aside and not host.is_unusable]
+        if pardoned:
+            if self.now - state.waiting_since >= HOST_WAIT:
+                for name in pardoned:
+                    self.notice(f"the run cannot go on without {name}, so it gets another chance")
+                    self.set_host(
+                        name, aside=False, status="up" if absent[name].status == "aside" else absent[name].status
+                    )
             return
         has_worked = any(host.has_worked for host in state.hosts.values())
         patience = 0.0 if not has_worked else GIVE_UP_IN_OUTAGE if self.is_outage() else GIVE_UP

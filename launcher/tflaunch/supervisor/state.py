@@ -25,7 +25,8 @@ class Host:
     answered: float = -1.0
     tries: int = 0  # connections lost since it was last up
     reason: str = ""  # why it is not up
-    aside: bool = False  # not to be used again
+    aside: bool = False  # not to be used again, unless it only kept failing and the run cannot go on without it
+    is_unusable: bool = False
     in_use: bool = False  # by the latest attempt
     has_worked: bool = False
 
