@@ -164,8 +164,27 @@ def test_rows_are_neither_dropped_nor_doubled(lab):
     """
     output = lab.run(*UP, lab.script(SEEN + UNORDERED + own))
     assert output.count("each row was used once") == 2 and "statistically equal" in output
-    off = "TFLAUNCH_DISABLE_CORRECTIONS=element_order"
-    assert "Not equal to tolerance" in lab.run(*UP, "--env", off, "script.py", code=1)
+
+
+@pytest.mark.parametrize(("disabled", "first"), [("", 0), ("element_order", 1)])
+def test_a_slow_element_keeps_its_place(lab, disabled, first):
+    script = lab.script(
+        """
+        import threading
+        overtaken = threading.Event()
+        def rows(number):
+            if number == 0:
+                overtaken.wait(3)
+            yield number
+        def read(number):
+            return tf.data.Dataset.from_generator(rows, args=[number], output_signature=tf.TensorSpec([], tf.int64))
+        for number in tf.data.Dataset.range(2).interleave(read, 2, num_parallel_calls=2, deterministic=False):
+            print("read", int(number))
+            overtaken.set()
+        """
+    )
+    lab.env["TFLAUNCH_DISABLE_CORRECTIONS"] = disabled
+    assert f"read {first}\nread {1 - first}" in lab.run("up", "-n", 1, script)
 
 
 def test_a_script_that_shares_out_its_own_data(lab):
