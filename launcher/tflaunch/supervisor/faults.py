@@ -112,7 +112,8 @@ def _last_words(tail: str, index: int) -> str:
     if index == 0:
         return ""
     _, crash, report = tail.rpartition("Fatal Python error")
-    return crash + report if crash else "\n".join(tail.splitlines()[-3:])
+    lines = [line for line in tail.splitlines() if line and not re.search(r"\.(cc|h):\d+|^=== Source Location", line)]
+    return crash + report if crash else "\n".join(lines[-3:])
 
 
 def _signal_name(number: int) -> str:
