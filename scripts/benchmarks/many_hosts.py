@@ -76,7 +76,7 @@ class SimulatedAgent:
         }
         self.channel.send({"type": "beat", "workers": [{**row, **self.worker}] if self.worker else []})
         if self.worker and time.monotonic() - self.began > TRAINING_TIME:
-            self.channel.send({"type": "exited", "code": 0, **self.worker})
+            self.channel.send({"type": "exited", "code": 0, "tail": "", **self.worker})
             self.worker = None
 
 
