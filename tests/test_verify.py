@@ -20,7 +20,7 @@ CNN = """
 def test_a_sound_cnn_passes_at_its_own_floor_and_no_file_is_touched(lab):
     for name in ("out/model.keras", "out/log.csv"):
         lab.write(name, "precious")
-    output = lab.run("verify", lab.script(CNN))
+    output = lab.run("verify", "--seed", 0, lab.script(CNN))
     assert "within the model's own rounding floor" in output and "conv2d/kernel" in output
     assert [path.read_text() for path in (lab.project / "out").iterdir()] == ["precious"] * 2
     assert not lab.home.exists()
