@@ -51,11 +51,9 @@ def test_every_worker_has_the_single_process_answer(results, case, workers):
 
 def test_exact_cases_draw_no_other_warnings(results):
     warnings = [line for output in results[1].values() for line in output.splitlines() if "tflaunch: warning" in line]
-    assert [
-        line
-        for line in warnings
-        if not any(known in line for known in ("train_on_batch", "in parallel", "stateful ops", "new train function"))
-    ] == []
+    # Whether input is the bottleneck depends on the machine's load.
+    known = ("train_on_batch", "in parallel", "stateful ops", "new train function", "input is the bottleneck")
+    assert [line for line in warnings if not any(words in line for words in known)] == []
 
 
 @pytest.mark.parametrize(

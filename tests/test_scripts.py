@@ -241,7 +241,7 @@ def test_slow_input_is_pointed_out(lab):
     script = lab.script(
         """
         def slowly(x, y):
-            tf.py_function(lambda: time.sleep(0.15), [], [])
+            tf.py_function(lambda: time.sleep(0.2), [], [])
             return x, y
         net().fit(tf.data.Dataset.from_tensor_slices((X, Y)).map(slowly).batch(5), verbose=0)
         """

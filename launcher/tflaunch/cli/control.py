@@ -10,6 +10,7 @@ from tflaunch import text
 from tflaunch.cli import options
 from tflaunch.cli.watching import Watcher, wait_until
 from tflaunch.errors import UsageError
+from tflaunch.spec.config import RunConfig
 from tflaunch.spec.values import MAX_WORKERS
 from tflaunch.store import runs
 from tflaunch.store.summary import EXIT_CODES, Summary
@@ -40,8 +41,7 @@ def down(
 ) -> None:
     """Checkpoint, stop, and leave no process on any host."""
     paths = runs.find(name)
-    if runs.is_supervised(paths):
-        runs.request(paths, {"type": "stop", "force": now})
+    runs.stop(paths, force=now)
     _print_outcome(wait_until(paths, lambda _: False))
 
 
@@ -55,6 +55,11 @@ def scale(
         raise UsageError(f"{name} has {summary.state}. Use `tflaunch restart {name} --workers {workers}`.")
     if summary.raw:
         raise UsageError(f"{name} runs under --raw, so it has no checkpoints and would start over.")
+    config = RunConfig.from_json(paths.config.read_bytes())
+    if config.external:
+        raise UsageError(f"{name} has the size that its TF_CONFIG gives it.")
+    if config.scheduler == "kubernetes":
+        raise UsageError(f"a Job has a fixed size. Use `tflaunch down {name}`, then `restart --workers {workers}`.")
     runs.request(paths, {"type": "scale", "workers": workers})
     summary = wait_until(
         paths, lambda now: len(now.workers) == workers and all(w.state != "starting" for w in now.workers)

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from tflaunch.cli import options
-from tflaunch.store import runs
+from tflaunch.store import runs, schedulers
 
 
 def up(
@@ -57,7 +57,9 @@ def up(
     if dry_run:
         from tflaunch.ui.printer import Printer
 
-        Printer().write(plan.describe(config, environment))
+        Printer().write(
+            (schedulers.named(config.scheduler) if config.scheduler else plan).describe(config, environment)
+        )
         return
     watcher = Watcher()
     watcher.follow(runs.Follower(spawn.start(config, environment), cached=False), from_start=True, detach=detach)

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import typer
 
-from tflaunch.store import runs
+from tflaunch.store import runs, schedulers
 from tflaunch.store.paths import RunPaths
 from tflaunch.store.summary import EXIT_CODES, Event, Summary
 
@@ -43,16 +43,18 @@ class Watcher:
 
         paths, name = follower.paths, follower.paths.root.name
         if detach:
-            summary = wait_until(paths, lambda summary: summary.state == "running" or bool(self._stops))
+            queued = schedulers.of(paths) is not None  # it may wait for days
+            summary = wait_until(paths, lambda summary: queued or summary.state == "running" or bool(self._stops))
             if not summary.ended and not self._stops:
-                print(f"tflaunch: {name} runs in the background, and needs this machine to stay up.")
+                where = "has been submitted" if queued else "runs in the background, and needs this machine to stay up"
+                print(f"tflaunch: {name} {where}.")
                 print(f"tflaunch: watch it with `tflaunch attach {name}`, or stop it with `tflaunch down {name}`.")
                 raise typer.Exit
 
         def poll() -> tuple[Summary, list[Event]]:
             if self._sent < self._stops:
                 self._sent = self._stops
-                runs.request(paths, {"type": "stop", "force": self._sent > 1})
+                runs.stop(paths, force=self._sent > 1)
             return follower.poll()
 
         summary = watch(paths.root, poll, from_start=from_start, detached=lambda: self._hung_up)

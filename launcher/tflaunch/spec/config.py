@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from tflaunch.errors import UsageError
 from tflaunch.protocol import Training
@@ -20,6 +21,7 @@ class HostConfig:
     gpus: list[int] | None = None  # None takes all that the host has
     address: str | None = None
     spare: bool = False
+    cores: int | None = None  # where a scheduler has given only some of the host's
 
     @property
     def is_local(self) -> bool:
@@ -57,6 +59,10 @@ class RunConfig:
     ports: tuple[int, int] | None = None
     token: str = ""  # tells this run's folder on a host from that of an older run of the same name
     generation: int = 0  # counts `restart --fresh`
+    scheduler: str | None = None  # "slurm" or "kubernetes", to which the run is handed
+    scheduler_settings: dict[str, Any] = field(default_factory=dict)  # its section of the spec
+    in_allocation: bool = False  # the hosts are the nodes of the Slurm job in which the supervisor runs
+    external: bool = False  # each worker is a `tflaunch worker` that another system has started
     remote: Remote = field(default_factory=Remote)
     training: Training = field(default_factory=Training)
 
@@ -66,7 +72,8 @@ class RunConfig:
 
     @property
     def has_remote_hosts(self) -> bool:
-        return not all(host.is_local for host in self.hosts)
+        """Hosts behind SSH, which share no files with the supervisor."""
+        return not (self.in_allocation or self.external or all(host.is_local for host in self.hosts))
 
     def to_json(self) -> bytes:
         return json.dumps({"format": FORMAT, **asdict(self)}, indent=1).encode()

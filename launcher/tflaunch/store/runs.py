@@ -13,6 +13,7 @@ from pathlib import Path
 
 from tflaunch.errors import UsageError
 from tflaunch.protocol import Message, encode
+from tflaunch.store import schedulers
 from tflaunch.store.files import is_held, write_atomically
 from tflaunch.store.journal import JournalReader
 from tflaunch.store.paths import RunPaths
@@ -95,6 +96,14 @@ def request(paths: RunPaths, message: Message) -> None:
     write_atomically(paths.requests / f"{time.time_ns()}-{os.getpid()}.json", encode(message))
 
 
+def stop(paths: RunPaths, *, force: bool) -> None:
+    backend = schedulers.of(paths)
+    if backend or is_supervised(paths):
+        request(paths, {"type": "stop", "force": force})
+    if backend:
+        backend.stop(paths, force=force)
+
+
 def take_requests(paths: RunPaths) -> list[Message]:
     messages = []
     for path in sorted(paths.requests.glob("[0-9]*.json")):
@@ -106,7 +115,9 @@ def take_requests(paths: RunPaths) -> list[Message]:
 
 
 class Follower:
-    """Reads a run from outside. One whose supervisor has gone without a last word has failed."""
+    """Reads a run from outside. One whose supervisor has gone without a last word has failed, unless a scheduler
+    knows better.
+    """
 
     def __init__(self, paths: RunPaths, *, cached: bool = True) -> None:
         self.paths = paths
@@ -119,7 +130,11 @@ class Follower:
         summary = self._reader.summary
         if not supervised and not summary.ended:
             message = f"the supervisor was killed, or the machine went down (see {self.paths.supervisor_log})"
-            summary.apply({"type": "state", "time": summary.updated, "state": "failed", "message": message})
+            backend = schedulers.of(self.paths)
+            state = backend.look(self.paths) if backend else {"state": "failed", "message": message}
+            events += self._reader.read()  # a scheduler takes time to answer
+            if state and not summary.ended:
+                summary.apply({**state, "type": "state", "time": summary.updated})
         return summary, events
 
 
@@ -131,7 +146,7 @@ def wait_or_stop(paths: RunPaths) -> Summary:
             time.sleep(0.05)
         return summary
     finally:
-        request(paths, {"type": "stop", "force": True})
+        stop(paths, force=True)
         wait_for_processes(paths)
 
 

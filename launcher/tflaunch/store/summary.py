@@ -11,7 +11,7 @@ ENDED = ("succeeded", "failed", "stopped")
 EXIT_CODES = {"succeeded": 0, "failed": 1, "stopped": 130}
 LOSS_POINTS = 120
 MAX_NOTICES = 50
-_PRIVATE = ("launched", "losses", "loss_stride", "loss_count")
+_PRIVATE = ("launched", "attempt_pace", "losses", "loss_stride", "loss_count")
 
 
 @dataclass
@@ -22,6 +22,7 @@ class Worker:
     state: str = "starting"  # starting, running, finished, failed or stopped
     step: int = 0
     step_time: float | None = None  # seconds
+    wait_time: float | None = None  # the part of a step spent in exchanges, waiting for peers included
     cpu: float | None = None  # percent of one core
     memory: int | None = None  # resident bytes
 
@@ -45,7 +46,7 @@ class Summary:
     seed: int | None = None
     raw: bool = False
     state: str = "starting"
-    message: str = ""  # why the run ended, where it did not succeed
+    message: str = ""  # why the run ended, where it did not succeed, or what it waits for
     launched: bool = False  # whether any attempt has begun
     attempt: int = 0
     restarts: int = 0
@@ -57,6 +58,10 @@ class Summary:
     created: float = 0.0
     updated: float = 0.0
     elapsed: float = 0.0  # seconds under a supervisor, up to `updated`
+    samples: int = 0  # the rows of the steps that were timed, which are all but those that trace
+    training_time: float = 0.0  # the seconds of those steps
+    samples_per_second: float | None = None
+    attempt_pace: list[float] = field(default_factory=lambda: [0, 0.0])  # the latest attempt's part of those two
     metrics: dict[str, float | None] = field(default_factory=dict)  # None stands for NaN or infinity
     losses: list[float] = field(default_factory=list)  # thinned, from the first step to the latest
     loss_stride: int = 1
@@ -103,10 +108,12 @@ class Summary:
         if event.get("fresh"):
             self.step, self.losses, self.loss_stride, self.loss_count = 0, [], 1, 0
             self.metrics, self.checkpoint_step, self.checkpoint_time = {}, None, None
+            self.samples, self.training_time, self.samples_per_second = 0, 0.0, None
 
     def _on_attempt(self, event: Event) -> None:
         self.launched, self.attempt, self.resumed_from = True, event["attempt"], None
         self.restarts += bool(event["restart"])
+        self.attempt_pace = [0, 0.0]
         self.workers = [Worker(rank, host) for rank, host in enumerate(event["hosts"])]
 
     def _on_state(self, event: Event) -> None:
@@ -123,11 +130,16 @@ class Summary:
     def _on_progress(self, event: Event) -> None:
         for row in event["workers"]:
             worker = self.workers[row["rank"]]
-            for key in ("step", "step_time", "cpu", "memory"):
+            for key in ("step", "step_time", "wait_time", "cpu", "memory"):
                 setattr(worker, key, row.get(key, getattr(worker, key)))
         moved = event.get("step", self.step) != self.step
         for key in ("step", "total_steps", "epoch", "epochs"):
             setattr(self, key, event.get(key, getattr(self, key)))
+        if event.get("samples"):
+            self.samples += event["samples"] - self.attempt_pace[0]
+            self.training_time = round(self.training_time + event["training_time"] - self.attempt_pace[1], 6)
+            self.attempt_pace = [event["samples"], event["training_time"]]
+            self.samples_per_second = round(self.samples / self.training_time, 2) if self.training_time else None
         self.metrics.update(event.get("metrics", {}))
         loss = self.metrics.get("loss")
         if moved and loss is not None:

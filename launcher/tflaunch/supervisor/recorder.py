@@ -9,6 +9,8 @@ from tflaunch.protocol import Message
 from tflaunch.store.journal import JournalWriter
 
 PROGRESS_INTERVAL = 0.25
+_OF_EACH = ("rank", "step", "step_time", "wait_time", "cpu", "memory")
+_OF_CHIEF = ("step", "total_steps", "epoch", "epochs", "samples", "training_time", "metrics")
 
 
 class Recorder:
@@ -35,9 +37,9 @@ class Recorder:
 
     def note_progress(self, row: Message) -> None:
         rank, summary = row["rank"], self.journal.summary
-        self._rows[rank] = {key: row[key] for key in ("rank", "step", "step_time", "cpu", "memory") if key in row}
+        self._rows[rank] = {key: row[key] for key in _OF_EACH if key in row}
         if rank == 0 and row.get("step"):
-            self._chief = {key: row[key] for key in ("step", "total_steps", "epoch", "epochs", "metrics") if key in row}
+            self._chief = {key: row[key] for key in _OF_CHIEF if key in row}
         if row["begun"] and rank not in self._begun:
             self._begun.add(rank)
             if summary.workers[rank].state == "starting":

@@ -66,8 +66,6 @@ def find_spec(path: Path | None) -> Spec:
 def resolve(flags: Flags, *, local: bool = False) -> tuple[RunConfig, dict[str, str]]:
     """The settings, and the environment, which is kept apart because it may hold secrets."""
     spec = find_spec(flags.cluster)
-    if not local and (spec.slurm or spec.kubernetes):
-        raise UsageError("this version runs workers here and over SSH. Remove slurm and kubernetes from the spec.")
     if flags.input not in (None, *INPUT_MODES):
         raise UsageError(f"--input: {values.quoted(flags.input or '')} is not one of {', '.join(INPUT_MODES)}.")
     env = {**spec.env, **dict(map(_variable, flags.env or []))}
@@ -102,15 +100,24 @@ def resolve(flags: Flags, *, local: bool = False) -> tuple[RunConfig, dict[str, 
             allow_untested_keras=flags.allow_untested_keras,
         ),
     )
+    if not local:
+        _choose_scheduler(config, spec)
     if flags.min_workers and config.workers and flags.min_workers > config.workers:
         raise UsageError(f"--min-workers {flags.min_workers} is more than the {config.workers} workers of the run.")
     _check_files(config)
     return config, env
 
 
+def _choose_scheduler(config: RunConfig, spec: Spec) -> None:
+    if spec.kubernetes:
+        config.scheduler, config.scheduler_settings = "kubernetes", spec.kubernetes.model_dump()
+
+
 def stored(paths: RunPaths, workers: int | None) -> RunConfig:
     """The settings for `restart`."""
     config = RunConfig.from_json(paths.config.read_bytes())
+    if config.external:
+        raise UsageError(f"{config.name} was started by `tflaunch worker`. The same commands continue it.")
     _check_files(config)
     return replace(config, workers=workers or config.workers)
 

@@ -18,7 +18,7 @@ from pathlib import Path
 from tflaunch import __version__
 from tflaunch.errors import UsageError
 from tflaunch.spec.config import RunConfig
-from tflaunch.store import checkpoints, journal, runs
+from tflaunch.store import checkpoints, journal, runs, schedulers
 from tflaunch.store.files import try_lock, write_atomically
 from tflaunch.store.paths import RunPaths
 
@@ -28,41 +28,54 @@ LOCK_TIME = 1.0  # a reader holds the lock for an instant, and so does a supervi
 def start(config: RunConfig, env: dict[str, str], folder: Path | None = None) -> RunPaths:
     paths = runs.create(config.name, config.script, folder or runs.runs_folder())
     try:
-        name = paths.root.name
-        config = replace(config, name=name, token=secrets.token_hex(4))
+        config = replace(config, name=paths.root.name, token=secrets.token_hex(4))
         config.checkpoint_dir = _claim_checkpoint_dir(config)
+        with supervisor_lock(paths) as lock:
+            write_atomically(paths.env, json.dumps(env).encode())
+            write_atomically(paths.config, config.to_json())
+            begin_journal(paths, config)
+            _hand_over(paths, config, lock, fresh=False)
     except UsageError:
         shutil.rmtree(paths.root)
         raise
-    with _supervisor_lock(paths) as lock:
-        write_atomically(paths.env, json.dumps(env).encode())
-        write_atomically(paths.config, config.to_json())
-        writer = journal.JournalWriter(paths)
-        header = {"name": name, "script": config.script, "seed": config.training.seed, "raw": config.raw}
-        writer.write("run", format=journal.FORMAT, version=__version__, **header)
-        writer.close()
-        _spawn(paths, lock, [])
     return paths
 
 
+def begin_journal(paths: RunPaths, config: RunConfig) -> None:
+    writer = journal.JournalWriter(paths)
+    header = {"name": config.name, "script": config.script, "seed": config.training.seed, "raw": config.raw}
+    writer.write("run", format=journal.FORMAT, version=__version__, **header)
+    writer.close()
+
+
 def restart(paths: RunPaths, config: RunConfig, *, fresh: bool) -> None:
-    with _supervisor_lock(paths) as lock:
+    if config.scheduler and not runs.summarize(paths).ended:  # a queued job holds no lock
+        raise _already_running(paths)
+    with supervisor_lock(paths) as lock:
         reader = journal.JournalReader(paths)
         reader.read()
         if reader.summary.state == "succeeded" and not fresh:
             raise UsageError(f"{paths.root.name} has succeeded. To train it again from the start, add --fresh.")
         if fresh:
             config.generation += 1
-            for folder in {Path(config.checkpoint_dir or paths.checkpoints), paths.checkpoints}:
-                checkpoints.clear(folder)
+            checkpoints.clear(paths.checkpoints)
+            if config.checkpoint_dir and config.scheduler != "kubernetes":
+                checkpoints.clear(Path(config.checkpoint_dir))
         runs.take_requests(paths)
         write_atomically(paths.config, config.to_json())
-        _spawn(paths, lock, ["--fresh"] if fresh else [])
+        _hand_over(paths, config, lock, fresh=fresh)
+
+
+def _hand_over(paths: RunPaths, config: RunConfig, lock: int, *, fresh: bool) -> None:
+    if config.scheduler:
+        schedulers.named(config.scheduler).submit(paths, config, json.loads(paths.env.read_bytes()), lock, fresh=fresh)
+    else:
+        detach(paths, lock, "tflaunch.supervisor", ["--fresh"] if fresh else [])
 
 
 def _claim_checkpoint_dir(config: RunConfig) -> str | None:
-    if config.checkpoint_dir is None:
-        return None
+    if config.checkpoint_dir is None or config.scheduler == "kubernetes":  # there it is a path inside the pods
+        return config.checkpoint_dir
     name, folder = config.name, Path(config.checkpoint_dir, str(config.name))
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -78,12 +91,17 @@ def _claim_checkpoint_dir(config: RunConfig) -> str | None:
     return str(folder)
 
 
+def _already_running(paths: RunPaths) -> UsageError:
+    name = paths.root.name
+    return UsageError(f"{name} is already running. See `tflaunch attach {name}` and `tflaunch down {name}`.")
+
+
 @contextmanager
-def _supervisor_lock(paths: RunPaths) -> Iterator[int]:
-    deadline, name = time.monotonic() + LOCK_TIME, paths.root.name
+def supervisor_lock(paths: RunPaths, patience: float = LOCK_TIME) -> Iterator[int]:
+    deadline = time.monotonic() + patience
     while (lock := try_lock(paths.supervisor_lock)) is None:
         if time.monotonic() > deadline:
-            raise UsageError(f"{name} is already running. See `tflaunch attach {name}` and `tflaunch down {name}`.")
+            raise _already_running(paths)
         time.sleep(0.02)
     try:
         yield lock
@@ -91,11 +109,11 @@ def _supervisor_lock(paths: RunPaths) -> Iterator[int]:
         os.close(lock)
 
 
-def _spawn(paths: RunPaths, lock: int, options: list[str]) -> None:
+def detach(paths: RunPaths, lock: int, module: str, options: list[str]) -> None:
     """The supervisor inherits the lock, so the run is never seen without an owner."""
     with open(paths.supervisor_log, "ab") as log:
         process = subprocess.Popen(
-            [sys.executable, "-m", "tflaunch.supervisor", str(paths.root), *options],
+            [sys.executable, "-m", module, str(paths.root), *options],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

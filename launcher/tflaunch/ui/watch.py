@@ -48,6 +48,7 @@ class _View:
         self._run_dir, self._screen = run_dir, screen
         self._chief: ChiefOutput | None = None
         self._told: set[str] = set()
+        self._waiting_for = ""
 
     def start(self, summary: Summary, events: list[Event]) -> None:
         since = max((index for index, event in enumerate(events) if event["type"] == "supervisor"), default=0)
@@ -85,6 +86,9 @@ class _View:
                     self._failure(event["message"], event["detail"])
 
     def update(self, summary: Summary) -> None:
+        if summary.message and summary.message != self._waiting_for:
+            self._screen.say(summary.message)
+        self._waiting_for = summary.message
         if self._chief:
             self._show(self._chief.read())
         self._screen.update(summary, self._chief.latest if self._chief else "")

@@ -9,7 +9,8 @@ from __future__ import annotations
 import functools
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,27 @@ _FIRST_KEY = 2**30  # far above the strategy's own
 _DTYPES = (tf.float32, tf.float64, tf.int64)
 _SLOT = 256  # bytes that each worker brings to a meeting; more takes a second exchange
 _CHUNK = 2**24
+
+_timings: list[tuple[Any, list[Tensor]]] = []
+
+
+def _graph() -> Any:
+    return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+
+
+@contextmanager
+def timed() -> Iterator[list[Tensor]]:
+    """Collects the seconds that each exchange takes, but for those in a nested function or branch."""
+    _timings.append((_graph(), []))
+    try:
+        yield _timings[-1][1]
+    finally:
+        _timings.pop()
+
+
+def _clock_after(tensor: Tensor) -> Tensor:
+    with tf.device("CPU:0"), tf.control_dependencies([tensor]):
+        return tf.timestamp()
 
 
 @functools.cache
@@ -40,8 +62,9 @@ def _collective(op: Any, flat: Tensor, on_host: bool, **attributes: Any) -> Tens
     group_key, device, hint, token = _group(on_host)
     size = flat.shape[0] if flat.shape[0] is not None else tf.size(flat)
     kind = _DTYPES.index(flat.dtype) + 4 * bool(attributes)
-    with tf.device(device):
-        return op(
+    began = _clock_after(flat) if _timings and _timings[-1][0] is _graph() else None
+    with tf.device(device), tf.control_dependencies([] if began is None else [began]):
+        result = op(
             input=flat,
             group_size=run.world,
             group_key=group_key,
@@ -50,6 +73,10 @@ def _collective(op: Any, flat: Tensor, on_host: bool, **attributes: Any) -> Tens
             communication_hint=hint,
             **attributes,
         )
+    if began is not None:
+        with tf.device("CPU:0"):
+            _timings[-1][1].append(_clock_after(result) - began)
+    return result
 
 
 def add_up(flat: Tensor, *, on_host: bool = False) -> Tensor:

@@ -21,7 +21,7 @@ from tflaunch.worker.runtime import run
 from tflaunch.worker.stepping import Stepper, model_state
 
 INPUT_BOUND = 0.3  # of the training time
-INPUT_BOUND_AFTER = 5.0  # seconds
+INPUT_BOUND_AFTER = 5.0  # seconds of waiting
 _HOOKS = ("on_epoch_begin", "on_train_batch_end", "on_test_begin", "on_test_batch_end", "on_epoch_end", "on_train_end")
 _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 
@@ -210,7 +210,7 @@ class Fit:
 
     def _note_slow_input(self) -> None:
         source, spent = self.sources[0], time.monotonic() - self._began_at
-        if spent > INPUT_BOUND_AFTER and source.seconds_waited > INPUT_BOUND * spent:
+        if source.seconds_waited > max(INPUT_BOUND_AFTER, INPUT_BOUND * spent):
             fix = "Try prefetch, cache or num_parallel_calls"
             if not source.own and run.world > 1:
                 fix = "Every worker reads all of it: with --input shard each reads only its part of a tf.data pipeline"

@@ -44,6 +44,9 @@ class Reporter:
         self._waiting: tuple[str | None, float] | None = None
         self._stepped_at: float | None = None
         self._step_time: float | None = None
+        self._wait_time: float | None = None
+        self._entered_at = 0.0
+        self._pace = 0, 0.0  # rows and seconds
         self._ticks = 0
         self._ending = False
         self.secrets: list[str] = []
@@ -84,7 +87,7 @@ class Reporter:
     # Progress
 
     def enter(self, phase: Phase) -> None:
-        self.phase = phase
+        self.phase, self._entered_at = phase, time.monotonic()
         self._ticks += 1
 
     @contextmanager
@@ -107,17 +110,22 @@ class Reporter:
     def tick(self) -> None:
         self._ticks += 1
 
-    def stepped(self, logs: Any = None) -> None:
+    def stepped(self, logs: Any = None, rows: int = 0, waited: float | None = None) -> None:
+        """A step that gives its `rows` counts towards the samples per second."""
         now = time.monotonic()
         if self._stepped_at is not None:
-            took = now - self._stepped_at
-            self._step_time = took if self._step_time is None else 0.9 * self._step_time + 0.1 * took
+            self._step_time = _smoothed(self._step_time, now - self._stepped_at)
+        if rows:
+            self._pace = self._pace[0] + rows, self._pace[1] + now - max(self._entered_at, self._stepped_at or 0.0)
+        if waited is not None:
+            self._wait_time = _smoothed(self._wait_time, waited)
         self._stepped_at, self.logs = now, logs or self.logs
         self.step += 1
         self._ticks += 1
 
     def report_progress(self) -> None:
         on, since = self._waiting or (None, time.monotonic())
+        samples, training_time = self._pace
         self.send(
             "progress",
             begun=True,
@@ -127,6 +135,9 @@ class Reporter:
             waiting=on,
             waited=time.monotonic() - since,
             step_time=self._step_time and round(self._step_time, 6),
+            wait_time=self._wait_time and round(self._wait_time, 6),
+            samples=samples,
+            training_time=round(training_time, 6),
             metrics=numbers(self.logs),
             **self.plan,
         )
@@ -192,6 +203,10 @@ class Reporter:
         if self.is_worker:
             self._released.wait(LINGER)  # the agent kills all at once, so that peers have nothing to report
         os._exit(code)
+
+
+def _smoothed(mean: float | None, value: float) -> float:
+    return value if mean is None else 0.9 * mean + 0.1 * value
 
 
 def _flush() -> None:

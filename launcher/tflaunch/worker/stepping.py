@@ -58,7 +58,8 @@ class Stepper:
     def run(self, batch: Batch, traits: Traits, feed: Feed | None = None, specs: Any = None) -> Any:
         step, checks = self.step, self.step.trains and run.world > 1
         due = checks and (self.needs_aligning or step.count in gradient_check.AT_STEPS)
-        with run.reporter.doing("prepare") if due or step.count == 0 or not step.is_traced(batch) else nullcontext():
+        prepares = due or step.count == 0 or not step.is_traced(batch)
+        with run.reporter.doing("prepare") if prepares else nullcontext():
             if due:
                 self._check(batch, rewind=not traits.runs_python)
             if not step.model.run_eagerly:
@@ -75,7 +76,10 @@ class Stepper:
         if not step.trains:
             run.reporter.tick()
             return logs
-        run.reporter.stepped(logs)
+        if prepares or not feed:
+            run.reporter.stepped(logs)
+        else:
+            run.reporter.stepped(logs, sum(batch.counts) if batch.counts else batch.rows, step.waited)
         if checks and (step.count == 1 or step.count % guard.WEIGHTS_EVERY == 0):
             with run.reporter.doing("prepare"):
                 guard.compare_weights(model_state(step.model)["weights"])

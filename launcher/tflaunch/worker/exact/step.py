@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tflaunch.worker import snapshot
+from tflaunch.worker import collectives, snapshot
 from tflaunch.worker.collectives import Tensor
 from tflaunch.worker.exact import cut as cuts
 from tflaunch.worker.exact.cut import Cut, DrawPlan
@@ -32,6 +32,7 @@ class Step:
         self.signatures: list[Shapes] = []
         self.captured: list[Any] = []
         self.draws_statefully = False
+        self.waited: float | None = None  # seconds that the last step spent in exchanges
         self._by_batch: dict[Any, Any] = {}
         self._by_signature: dict[Any, Any] = {}
 
@@ -74,7 +75,10 @@ class Step:
             with run.reporter.waiting("peers"):
                 logs, tally = function(batch.leaves, tf.constant(place, tf.int32), tf.constant(ballots))
         self.count += 1
-        return logs, tally.numpy().astype(int).tolist()
+        if run.world == 1:
+            return logs, [ballot]
+        *ballots, self.waited = tally._numpy().tolist()
+        return logs, [list(map(int, ballots[start : start + BALLOT])) for start in range(0, len(ballots), BALLOT)]
 
     def _signature(self, shapes: Shapes) -> Shapes:
         for known in self.signatures:
@@ -123,10 +127,12 @@ class Step:
         # Keras's own step does not read the weights again, so its update can wait for the metrics to travel too.
         cut.may_defer_update = self._is_stock
         tally: list[Tensor] = []
-        with cuts.in_step(cut):
+        with cuts.in_step(cut), collectives.timed() as waits:
             cut.add_up_later([ballots], tally.extend)
             logs = _agree_on(cut, self._function(structure.unflatten(leaves)))
-        return logs, tally[0]
+        with tf.device("CPU:0"):
+            waited = tf.cast(tf.add_n(waits), tf.float32)
+        return logs, tf.concat([tf.reshape(tally[0], [-1]), [waited]], 0)
 
 
 def _agree_on(cut: Cut, logs: Any) -> Any:
