@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from tflaunch import __version__, text
-from tflaunch.cli import checks, control, inspect, project, start
+from tflaunch.cli import checks, control, inspect, project, start, studies
 from tflaunch.errors import UsageError
 
 app = typer.Typer(
@@ -23,10 +23,10 @@ app = typer.Typer(
 # Options end at the script's name, so that all after it reaches the script untouched.
 _SCRIPT_LAST = {"allow_interspersed_args": False}
 
-for _launcher in (start.up, checks.verify):
+for _launcher in (start.up, checks.verify, studies.sweep):
     app.command(context_settings=_SCRIPT_LAST)(_launcher)
 _COMMANDS: list[Callable[..., None]] = [
-    *(inspect.status, inspect.ls, inspect.logs),
+    *(inspect.status, inspect.ls, inspect.logs, studies.report),
     *(control.attach, control.wait, control.down, start.restart, control.scale),
     *(checks.doctor, project.clean, project.init),
 ]

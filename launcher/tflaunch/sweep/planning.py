@@ -1,0 +1,183 @@
+"""From a command to a sweep: the one that it continues, or a new one. Unlike results are never mixed."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from tflaunch.agent import machine
+from tflaunch.errors import UsageError
+from tflaunch.spec import placement, values
+from tflaunch.spec.config import LOCALHOST, RunConfig
+from tflaunch.store import runs
+from tflaunch.store.files import locked, try_lock
+from tflaunch.supervisor.settings import Flags, resolve
+from tflaunch.sweep import grid, record, sources
+from tflaunch.sweep.record import Sweep
+
+MAX_NAME_LENGTH = values.MAX_NAME_LENGTH - len(f".{grid.MAX_POINTS}")
+
+
+@dataclass
+class Plan:
+    sweep: Sweep
+    base: RunConfig
+    env: dict[str, str]  # what all points share
+    continues: bool = False
+    note: str = ""  # why an earlier sweep of the same grid is not continued
+
+    def config(self, point: grid.Point) -> RunConfig:
+        training = replace(self.base.training, seed=self.sweep.seed)
+        return replace(point.configure(self.base), name=self.sweep.run(point).root.name, training=training)
+
+
+@dataclass
+class Request:
+    """A command, checked. Its sweep has a name only if the user gave one."""
+
+    wanted: Plan
+    has_seed: bool
+    new: bool
+
+
+def request(flags: Flags, axes: list[grid.Axis], *, new: bool) -> Request:
+    grid.refuse_fixed(axes, flags.env or [], flags.args or [])
+    if flags.name and len(flags.name) > MAX_NAME_LENGTH:
+        raise UsageError(f"--name: a sweep's name takes at most {MAX_NAME_LENGTH} characters.")
+    points = grid.points(axes)
+    varied = points[0].environment
+    most = max(point.count("workers") or 0 for point in points)
+    given = [*(flags.env or []), *(f"{key}={value}" for key, value in varied.items())]
+    base, env = resolve(replace(flags, workers=most or None, env=given))
+    env = {key: value for key, value in env.items() if key not in varied}
+    here = machine.inspect({**os.environ, **env})
+    sweep = Sweep(
+        name=flags.name or "",
+        created=time.time(),
+        project=base.project,
+        script=os.path.normpath(base.script),
+        args=base.args,
+        axes=axes,
+        seed=base.training.seed,
+        sources=sources.digests(base.script),
+        options=_options(base),
+        variables=sorted(env),
+        cores=here.cores,
+        demand=[_local_cores(point.configure(base), here) for point in points],
+    )
+    return Request(Plan(sweep, base, env), flags.seed is not None, new)
+
+
+def choose(request: Request) -> Plan:
+    """Changes nothing on disk."""
+    return _by_name(request) if request.wanted.sweep.name else _by_command(request)
+
+
+@contextmanager
+def claim(request: Request) -> Iterator[Plan]:
+    """Choose the sweep, store it, and keep any other command from running it meanwhile."""
+    folder = record.sweeps_folder()
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot make {folder}: {error.strerror}. Set TFLAUNCH_HOME to another folder.") from None
+    with locked(folder / ".lock"):
+        plan = choose(request)
+        if not plan.continues:
+            plan.sweep.save()
+        lock = try_lock(plan.sweep.folder / "sweep.lock")
+    if lock is None:
+        raise UsageError(f"the sweep {plan.sweep.name} is already running. `tflaunch ls` shows its points.")
+    try:
+        yield plan
+    finally:
+        os.close(lock)
+
+
+def _by_name(request: Request) -> Plan:
+    name = request.wanted.sweep.name
+    if (old := record.load(name)) is None:
+        if taken := _taken(request.wanted.sweep):
+            raise UsageError(f'a run named "{taken}" exists. Pick another --name for the sweep.')
+        return request.wanted
+    if request.new:
+        raise UsageError(f'a sweep named "{name}" exists. Pick another --name, or leave out --new to continue it.')
+    if changes := _changes(old, request):
+        raise UsageError(
+            f"the sweep {name} cannot go on, because this has changed since it began: {', '.join(changes)}. "
+            "Undo that, or pick another --name."
+        )
+    return replace(request.wanted, sweep=old, continues=True)
+
+
+def _by_command(request: Request) -> Plan:
+    wanted, note = request.wanted.sweep, ""
+    for old in [] if request.new else record.all_sweeps():
+        if (old.project, old.script) == (wanted.project, wanted.script):
+            if not (changes := _changes(old, request)):
+                return replace(request.wanted, sweep=old, continues=True)
+            note = note or f"this is a new sweep, because it differs from {old.name} in: {', '.join(changes)}"
+    stem = re.sub(r"-[0-9]+$", "", next(runs.free_names(wanted.script, record.sweeps_folder())))[:40]
+    names = runs.free_names(f"{stem}-sweep.py", record.sweeps_folder())
+    sweep = next(sweep for name in names if not _taken(sweep := replace(wanted, name=name)))
+    return replace(request.wanted, sweep=sweep, note=note)
+
+
+def _taken(sweep: Sweep) -> str | None:
+    """A run whose name the sweep or one of its points needs."""
+    folders = [runs.runs_folder() / sweep.name, *(sweep.run(point).root for point in sweep.points)]
+    return next((folder.name for folder in folders if folder.exists()), None)
+
+
+def _changes(old: Sweep, request: Request) -> list[str]:
+    new = request.wanted.sweep
+    differs = {
+        "the project folder": old.project != new.project,
+        "the script": old.script != new.script,
+        "the script's arguments": old.args != new.args,
+        "the grid": old.axes != new.axes,
+        "the seed": request.has_seed and old.seed != new.seed,
+        "the machine's cores": old.cores != new.cores,
+    }
+    # A setting that only one of two versions of tflaunch has is no change of the user's.
+    options = [key for key in new.options if old.options.get(key, new.options[key]) != new.options[key]]
+    return [
+        *(what for what, changed in differs.items() if changed),
+        *(sources.edited(old.sources, new.sources) if old.script == new.script else []),
+        *(f"the setting {key}" for key in options if key != "workers" or old.axes == new.axes),
+        *(f"the variable {key}" for key in _changed_variables(old, request.wanted.env)),
+    ]
+
+
+def _changed_variables(old: Sweep, env: dict[str, str]) -> list[str]:
+    """The values are compared with those that a run keeps for `restart`, so the sweep stores not even a hash."""
+    changed = env.keys() ^ set(old.variables)
+    for point in old.started()[:1]:
+        kept = json.loads(old.run(point).env.read_bytes())
+        changed |= {key for key, value in env.items() if kept.get(key) != value}
+    return sorted(changed)
+
+
+def _options(config: RunConfig) -> dict[str, Any]:
+    """Limits on recovery are left out: raising one is how a user gets a failed point through."""
+    training = {key: value for key, value in asdict(config.training).items() if key not in ("seed", "cpus")}
+    hosts = [asdict(host) for host in config.hosts]
+    options = {"hosts": hosts, "workers": config.workers, "raw": config.raw, **training}
+    options["scheduler"] = [config.scheduler, config.scheduler_settings]
+    return json.loads(json.dumps(options))  # as they will be read back, with lists for tuples
+
+
+def _local_cores(config: RunConfig, here: placement.Machine) -> int:
+    if config.scheduler:
+        return 0
+    unknown = placement.Machine([], 1, [])
+    slots = {
+        host.name: placement.slots(host, here if host.is_local else unknown) for host in config.hosts if not host.spare
+    }
+    return placement.place(slots, config.workers or sum(slots.values())).count(LOCALHOST) * (config.cores or 1)

@@ -1,0 +1,51 @@
+"""Telling whether a script, or a module of its own that it imports, has been edited."""
+
+from __future__ import annotations
+
+import ast
+import hashlib
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def digests(script: str) -> dict[str, str]:
+    """By path from the project folder."""
+    root = Path(script).resolve().parent
+    found: dict[str, str] = {}
+    waiting = [Path(script).resolve()]
+    while waiting:
+        path = waiting.pop()
+        if (name := os.path.relpath(path)) in found:
+            continue
+        try:
+            source = path.read_bytes()
+        except OSError:
+            continue  # not a module of the project's
+        found[name] = hashlib.sha256(source).hexdigest()
+        waiting += _candidates(source, path, root)
+    return found
+
+
+def edited(before: dict[str, str], now: dict[str, str]) -> list[str]:
+    return sorted(name for name in before | now if before.get(name) != now.get(name))
+
+
+def _candidates(source: bytes, path: Path, root: Path) -> Iterator[Path]:
+    """Every file that an import statement could mean."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            tree = ast.parse(source)
+    except (SyntaxError, ValueError):
+        return
+    for node in ast.walk(tree):
+        if not isinstance(node, ast.Import | ast.ImportFrom):
+            continue
+        level, module = (node.level, node.module or "") if isinstance(node, ast.ImportFrom) else (0, "")
+        for alias in node.names:
+            folder = path.parents[min(level, len(path.parents)) - 1] if level else root
+            for part in filter(None, f"{module}.{alias.name}".split(".")):
+                yield from (folder / f"{part}.py", folder / part / "__init__.py")
+                folder /= part

@@ -1,0 +1,27 @@
+"""`tflaunch report`: one HTML page that needs no network and no script."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from tflaunch.errors import UsageError
+from tflaunch.ui.report import page, subjects
+
+
+def write_report(names: Sequence[str], output: Path | None) -> Path | None:
+    """Returns the file, or None where the page went to standard output."""
+    selection = subjects.select(names)
+    content = page.render(selection).encode()
+    if str(output) == "-":
+        sys.stdout.buffer.write(content)
+        return None
+    default = f"{selection.names[0]}-report.html" if len(selection.names) == 1 else "report.html"
+    path = output / default if output and output.is_dir() else output or Path(default)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}. Name another file with -o.") from None
+    return path

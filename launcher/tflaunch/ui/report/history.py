@@ -1,0 +1,160 @@
+"""The fold of a journal that keeps how a run went, where `Summary` keeps how it stands."""
+
+from __future__ import annotations
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tflaunch.store.summary import ENDED, Event
+from tflaunch.ui.report.load import Load
+from tflaunch.ui.report.series import Series
+
+MAX_METRICS = 48
+MAX_MARKS = 120
+
+
+@dataclass
+class Attempt:
+    number: int
+    workers: int
+    start: float
+    end: float
+    outcome: str = ""  # empty while it lasts
+    stepping_since: float | None = None
+    first_step: int = 0
+    last_step: int = 0
+    training_time: float = 0.0
+
+
+@dataclass
+class History:
+    """Times are seconds under a supervisor, so the pause before a `restart` takes up no room."""
+
+    clock: float = 0.0
+    was_reset: bool = False
+    attempts: list[Attempt] = field(default_factory=list)
+    failures: list[tuple[float, Event]] = field(default_factory=list)
+    checkpoints: list[tuple[float, int]] = field(default_factory=list)  # thinned
+    checkpoint_count: int = 0
+    notices: dict[str, None] = field(default_factory=dict)
+    by_epoch: dict[str, Series] = field(default_factory=dict)  # epochs count over all calls of `fit`
+    by_step: dict[str, Series] = field(default_factory=dict)
+    has_more_metrics: bool = False
+    fit_starts: dict[int, tuple[int, int]] = field(default_factory=dict)  # the epochs and steps before each
+    steps: Series = field(default_factory=Series)
+    load: Load = field(default_factory=Load)
+    _updated: float | None = None
+    _mark_stride: int = 1
+    _epoch: tuple[int, int] = (0, 0)  # the latest, and the step at which it ended
+    _epoch_shifts: dict[int, int] = field(default_factory=dict)
+
+    def apply(self, event: Event) -> None:
+        if self._updated is not None and event["type"] != "supervisor":
+            self.clock += max(0.0, event["time"] - self._updated)
+        self._updated = event["time"]
+        if self.attempts and not self.attempts[-1].outcome:
+            self.attempts[-1].end = self.clock
+        if handler := getattr(self, "_on_" + event["type"], None):
+            handler(event)
+
+    @property
+    def training_time(self) -> float:
+        return min(self.clock, sum(attempt.training_time for attempt in self.attempts))
+
+    @property
+    def startup_time(self) -> float:
+        """All that is not between an attempt's first step and its end."""
+        stepping = sum(one.end - one.stepping_since for one in self.attempts if one.stepping_since is not None)
+        return max(0.0, self.clock - max(stepping, self.training_time))
+
+    def _end_attempt(self, outcome: str) -> None:
+        if self.attempts and not self.attempts[-1].outcome:
+            self.attempts[-1].outcome = outcome
+
+    def _on_supervisor(self, event: Event) -> None:
+        self._end_attempt("supervisor lost")
+
+    def _on_attempt(self, event: Event) -> None:
+        self._end_attempt("resized")
+        self.attempts.append(Attempt(event["attempt"], len(event["hosts"]), self.clock, self.clock))
+        self.load.begin(event["hosts"])
+
+    def _on_state(self, event: Event) -> None:
+        if event["state"] in ENDED:
+            self._end_attempt(event["state"])
+
+    def _on_failure(self, event: Event) -> None:
+        self.failures.append((self.clock, {key: event[key] for key in ("attempt", "kind", "message", "detail")}))
+        self._end_attempt("failed")
+
+    def _on_notice(self, event: Event) -> None:
+        self.notices[event["message"]] = None
+
+    def _on_resumed(self, event: Event) -> None:
+        attempt = self.attempts[-1]
+        attempt.last_step = event["step"]
+        if attempt.stepping_since is None:
+            attempt.first_step = event["step"]
+
+    def _on_checkpoint(self, event: Event) -> None:
+        if self.checkpoint_count % self._mark_stride == 0:
+            self.checkpoints.append((self.clock, event["step"]))
+        self.checkpoint_count += 1
+        if len(self.checkpoints) > MAX_MARKS:
+            self.checkpoints, self._mark_stride = self.checkpoints[::2], self._mark_stride * 2
+
+    def _on_progress(self, event: Event) -> None:
+        attempt = self.attempts[-1]
+        self.load.note(self.clock, event["workers"])
+        attempt.training_time = event.get("training_time") or attempt.training_time
+        if self._reach(event.get("step", 0)):
+            self._plot(self.by_step, event["step"], event.get("metrics", {}))
+
+    def _on_epoch(self, event: Event) -> None:
+        fit = event["fit"]
+        if fit < 0:  # inside another's callback
+            return
+        self._reach(event["step"])
+        if fit not in self.fit_starts:
+            self.fit_starts[fit], self._epoch_shifts[fit] = self._epoch, self._epoch[0] + 1 - event["epoch"]
+            if len(self.fit_starts) == 1:  # the first keeps its `initial_epoch`
+                self._epoch_shifts[fit] = 0
+        while next(reversed(self.fit_starts)) > fit:
+            self.fit_starts.popitem()
+        self._epoch = self._epoch_shifts[fit] + event["epoch"], event["step"]
+        self._plot(self.by_epoch, self._epoch[0], event["metrics"])
+
+    def _reach(self, step: int) -> bool:
+        """Whether the step is new to this attempt."""
+        attempt = self.attempts[-1]
+        if step <= attempt.last_step:
+            return False
+        if attempt.stepping_since is None:
+            attempt.stepping_since = self.clock
+        attempt.last_step = step
+        self.steps.add(self.clock, step)
+        return True
+
+    def _plot(self, curves: dict[str, Series], x: int, metrics: dict[str, float | None]) -> None:
+        for series in curves.values() if metrics else ():
+            series.rewind(x)
+        for name, value in metrics.items():
+            if name not in curves and len(curves) >= MAX_METRICS:
+                self.has_more_metrics = True
+            else:
+                (curves.get(name) or curves.setdefault(name, Series())).add(x, value)
+
+
+def read_history(journal: Path) -> History:
+    """Line by line, as the journal of a long run may not fit in memory. A torn or damaged line is passed over."""
+    history = History()
+    with open(journal, "rb") as file:
+        for line in file:
+            with suppress(ValueError, LookupError, TypeError, AttributeError):
+                event = json.loads(line)
+                if event["type"] == "supervisor" and event.get("fresh"):
+                    history = History(was_reset=True)
+                history.apply(event)
+    return history

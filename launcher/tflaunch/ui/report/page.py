@@ -1,0 +1,150 @@
+"""The page as a whole."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import time
+from collections.abc import Sequence
+from importlib.resources import files
+
+from tflaunch import __version__
+from tflaunch.sweep.results import Results
+from tflaunch.text import duration, plural
+from tflaunch.ui import describe, sweeps
+from tflaunch.ui.report import curves, timeline, workers
+from tflaunch.ui.report.markup import Content, Markup, badge, bar, legend, note, shorten, swatch, table, tag
+from tflaunch.ui.report.subjects import Run, Selection
+
+MAX_RUNS = 48
+MAX_NOTICES = 20
+MAX_FINDINGS = 20
+
+
+def render(selection: Selection) -> str:
+    runs = selection.runs[:MAX_RUNS]
+    title = ", ".join(selection.names) if len(selection.names) <= 3 else plural(len(selection.runs), "run")
+    if len(runs) == 1 and not selection.sweeps:
+        body: Content = [tag("h1", title, badge(runs[0].summary.state)), _run(runs[0], alone=True)]
+    else:
+        body = [tag("h1", title), [_sweep(outcome, runs) for outcome in selection.sweeps], _several(runs)]
+    omitted = f"Only the first {MAX_RUNS} of {len(selection.runs):,} runs are drawn. Name others to see them."
+    footer = tag("footer", f"Written by tflaunch {__version__} on {time.strftime('%Y-%m-%d at %H:%M %Z')}.")
+    main = tag("main", body, note(omitted) if len(selection.runs) > MAX_RUNS else None, footer)
+    style = files(__package__).joinpath("style.css").read_text(encoding="utf-8")
+    # Should any text ever escape its escaping, the browser would still run nothing and fetch nothing.
+    digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
+    policy = f"default-src 'none'; style-src 'sha256-{digest}'; base-uri 'none'; form-action 'none'"
+    head = Markup(
+        f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{policy}">'
+        f'<meta name="viewport" content="width=device-width, initial-scale=1"><style>{style}</style>'
+    )
+    page = tag("html", tag("head", head, tag("title", f"{title} - tflaunch report")), tag("body", main), lang="en")
+    return f"<!DOCTYPE html>\n{page.source}\n"
+
+
+def _section(title: str, *content: Content) -> Markup:
+    return tag("section", tag("h2", title), content)
+
+
+def _run(run: Run, *, alone: bool) -> Content:
+    summary, history = run.summary, run.history
+    facts = {
+        "time": duration(history.clock),
+        "spent training": timeline.training_share(history),
+        "samples/s": sweeps.rate(summary.samples_per_second),
+        "steps": "-" if summary.raw else describe.steps(summary),
+        "workers": str(len(summary.workers) or "-"),
+        "failures": f"{len(history.failures):,}",
+    }
+    began = time.strftime("%Y-%m-%d at %H:%M", time.localtime(summary.created))
+    notices = list(history.notices)[-MAX_NOTICES:]
+    return [
+        note(f"{summary.script}, seed {summary.seed}, started on {began}") if summary.created else None,
+        tag("p.finding", summary.message) if summary.message else None,
+        None if summary.ended else note("The run was still going when this page was written."),
+        note("This shows the run since its last restart with --fresh.") if history.was_reset else None,
+        _tiles("facts", facts),
+        _section(
+            "Metrics",
+            _tiles("metrics", {name: describe.number(value) for name, value in summary.metrics.items()}),
+            curves.metrics([run]) if alone else None,
+        )
+        if alone or summary.metrics
+        else None,
+        _section("Timeline", timeline.timeline(run)),
+        _section("Where the time went", timeline.time_spent(history)),
+        _section("Step time per worker", workers.step_times(history.load)),
+        _section("CPU and memory", workers.resources(history)),
+        _section("Notes", tag("ul.notices", (tag("li", shorten(one, 2000)) for one in notices))) if notices else None,
+    ]
+
+
+def _tiles(kind: str, facts: dict[str, str]) -> Markup | None:
+    tiles = [tag("div", tag("dt", shorten(name, 120)), tag("dd", value)) for name, value in facts.items()]
+    return tag(f"dl.{kind}", tiles) if tiles else None
+
+
+def _link(run: Run) -> Content:
+    return [swatch(run.colour), tag("a", run.name, href=f"#run-{run.index}")]
+
+
+def _several(runs: Sequence[Run]) -> Content:
+    if not runs:
+        return note("No point has started.")
+    longest = max(run.history.clock for run in runs)
+    rows: list[list[Content]] = [
+        [
+            _link(run),
+            badge(run.summary.state),
+            str(len(run.summary.workers) or "-"),
+            f"{len(run.history.failures):,}",
+            sweeps.rate(run.summary.samples_per_second),
+            duration(run.history.clock),
+            timeline.training_share(run.history),
+            bar((timeline.shares(run.history) or {"unknown": run.history.clock}).items(), longest),
+        ]
+        for run in runs
+    ]
+    header = ["run", "state", "workers", "failures", "samples/s", "time", "training", ""]
+    key = legend((swatch(kind=kind), label) for kind, label in timeline.SHARES.items())
+    details = [
+        tag(
+            "details.run",
+            tag("summary", swatch(run.colour), shorten(run.label, 200), badge(run.summary.state)),
+            tag("div", _run(run, alone=False), id=f"run-{run.index}"),
+            open="" if len(runs) <= 2 else None,
+        )
+        for run in runs
+    ]
+    return [_section("Runs", table("runs", header, rows), key), _section("Metrics", curves.metrics(runs)), details]
+
+
+def _sweep(outcome: Results, runs: Sequence[Run]) -> Markup:
+    header, cells = sweeps.table(outcome)
+    comparison, drawn = outcome.compare(), {run.name: run for run in runs}
+    speedups = comparison.speedups if comparison else {}
+    best, state, after = max(speedups.values(), default=1.0), len(outcome.sweep.axes) + 1, len(outcome.sweep.axes) + 5
+    rows: list[list[Content]] = [
+        [
+            _link(drawn[row.run]) if row.run in drawn else row.run,
+            *(shorten(cell, 80) for cell in line[1:state]),
+            badge(row.state),
+            *line[state + 1 : after],
+            bar([("fastest" if speedup == best else "other", speedup)], best)
+            if (speedup := speedups.get(row.point.number))
+            else None,
+            *line[after:],
+        ]
+        for row, line in zip(outcome.rows, cells, strict=True)
+    ]
+    findings = [
+        (tag("dt", label), [tag("dd", shorten(line, 2000)) for line in lines[:MAX_FINDINGS]])
+        for label, lines in sweeps.findings(outcome).items()
+        if lines
+    ]
+    return _section(
+        f"Sweep {outcome.sweep.name}",
+        table("sweep", [*header[:after], "", *header[after:]], rows),
+        tag("dl.findings", findings),
+    )

@@ -1,0 +1,67 @@
+"""Each worker's step time, CPU and memory."""
+
+from __future__ import annotations
+
+from tflaunch.text import duration, size
+from tflaunch.ui.report.charts import Line, chart
+from tflaunch.ui.report.history import History
+from tflaunch.ui.report.load import Load, WorkerLoad
+from tflaunch.ui.report.markup import Content, badge, bar, legend, note, swatch, table, tag
+from tflaunch.ui.report.subjects import colour
+
+MAX_ROWS = 64
+MAX_NAMED = 5
+
+
+def _short_time(seconds: float | None) -> str:
+    return "-" if seconds is None else f"{seconds * 1000:.1f} ms" if seconds < 0.1 else duration(seconds)
+
+
+def step_times(load: Load) -> Content:
+    workers, stragglers = load.workers, load.stragglers()
+    if not workers:
+        return note("No worker has started.")
+    longest = max(worker.step_time.value or 0.0 for worker in workers)
+    slowest = sorted(workers, key=lambda worker: (worker.rank not in stragglers, -(worker.own_time or 0.0)))
+    shown = sorted(slowest[:MAX_ROWS], key=lambda worker: worker.rank)
+    header = ["rank", "host", "step", "own work", "exchange", "", "mean CPU", "peak memory", ""]
+    key = [(swatch(kind="training"), "own work"), (swatch(kind="startup"), "exchange, and waiting for the others")]
+    return [
+        [
+            tag(
+                "p.finding",
+                f"Rank {worker.rank} on {worker.host} is a straggler: its own work takes "
+                f"{_short_time(stragglers[worker.rank])} more per step than that of the others.",
+            )
+            for worker in slowest[: min(MAX_NAMED, len(stragglers))]
+        ],
+        table("workers", header, (_row(worker, longest, worker.rank in stragglers) for worker in shown)),
+        legend(key) if longest else None,
+        note(f"These are the {MAX_ROWS} slowest of {len(workers):,} workers.") if len(workers) > MAX_ROWS else None,
+        note("Waiting was not measured in this run, so a straggler may not show.")
+        if longest and len(workers) > 1 and not any(worker.wait_time.weight for worker in workers)
+        else None,
+    ]
+
+
+def _row(worker: WorkerLoad, longest: float, straggles: bool) -> list[Content]:
+    step, own, wait = worker.step_time.value, worker.own_time, worker.wait_time.value
+    parts = [("straggler" if straggles else "training", own or 0.0), ("startup", (step or 0.0) - (own or 0.0))]
+    return [
+        str(worker.rank),
+        worker.host,
+        *map(_short_time, (step, None if wait is None else own, wait)),
+        bar(parts, longest) if step else None,
+        "-" if worker.cpu.value is None else f"{worker.cpu.value:.0f}%",
+        size(worker.peak_memory) if worker.peak_memory else "-",
+        badge("straggler") if straggles else None,
+    ]
+
+
+def resources(history: History) -> Content:
+    charts = []
+    for resource, title, unit in [("cpu", "CPU, where 100% is one core", "percent"), ("memory", "Memory", "bytes")]:
+        curves = history.load.curves(resource).items()
+        lines = [Line(label, colour(index), series.points) for index, (label, series) in enumerate(curves)]
+        charts.append(chart(title, lines, "time", unit=unit))
+    return tag("div.charts", charts) if any(charts) else note("No sample of CPU or memory has been taken.")
