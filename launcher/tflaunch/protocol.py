@@ -24,7 +24,7 @@ Worker to supervisor, with `attempt` and `rank` added by the agent
     done        the script has returned
     stopped     the worker left at an agreed step
     error       the script failed: `kind`, `message`, `detail`, `victim` and `retry`
-    epoch, checkpoint, resumed, file, notice   copied to the journal
+    epoch, checkpoint, resumed, file, tracker, notice   copied to the journal
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ Phase = Literal["script", "prepare", "train", "callback", "loop"]
 
 BEAT_INTERVAL = 0.25
 REPLIES = ("ports", "listening", "dialed", "flushed")
-JOURNALED = ("epoch", "checkpoint", "resumed", "file", "notice")
+JOURNALED = ("epoch", "checkpoint", "resumed", "file", "tracker", "notice")
 
 # A worker writes this line to its log before its traceback. The view shows only the culprit's, from the journal.
 END_OF_OUTPUT = "--- tflaunch: this worker ended with an error ---"
@@ -78,6 +78,7 @@ class WorkerSettings:
     secret_keys: list[str] = field(default_factory=list)  # variables whose values an error must not quote
     hide_accelerators: bool = False
     nccl: bool = False
+    trackers: dict[str, str] = field(default_factory=dict)  # the ids of the tasks that earlier attempts began
     training: Training = field(default_factory=Training)
 
     @classmethod

@@ -71,6 +71,7 @@ class Summary:
     resumed_from: int | None = None
     notices: list[str] = field(default_factory=list)
     files: list[str] = field(default_factory=list)  # what Keras wrote for the script
+    trackers: dict[str, str] = field(default_factory=dict)  # the ids of the run's ClearML tasks
     workers: list[Worker] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
 
@@ -108,7 +109,7 @@ class Summary:
         if event.get("fresh"):
             self.step, self.losses, self.loss_stride, self.loss_count = 0, [], 1, 0
             self.metrics, self.checkpoint_step, self.checkpoint_time = {}, None, None
-            self.samples, self.training_time, self.samples_per_second = 0, 0.0, None
+            self.samples, self.training_time, self.samples_per_second, self.trackers = 0, 0.0, None, {}
 
     def _on_attempt(self, event: Event) -> None:
         self.launched, self.attempt, self.resumed_from = True, event["attempt"], None
@@ -167,6 +168,9 @@ class Summary:
 
     def _on_file(self, event: Event) -> None:
         self.files = [*(path for path in self.files if path != event["path"]), event["path"]][-MAX_NOTICES:]
+
+    def _on_tracker(self, event: Event) -> None:
+        self.trackers[event["name"]] = event["id"]
 
     def _on_failure(self, event: Event) -> None:
         keys = ("attempt", "rank", "host", "kind", "message", "detail", "time")

@@ -8,6 +8,7 @@ from dataclasses import replace
 from tflaunch.protocol import Message, WorkerSettings
 from tflaunch.spec import placement
 from tflaunch.store import checkpoints
+from tflaunch.store.summary import Summary
 from tflaunch.supervisor import launches, reachability
 from tflaunch.supervisor.connection import Connection, Context
 
@@ -51,8 +52,8 @@ class Launcher:
         self._networks: dict[tuple[Connection, ...], reachability.Network] = {}
         self._chief: Connection | None = None
 
-    def steps(self, attempt: int, placed: tuple[str, ...], known_step: int | None) -> Steps:
-        config = self._context.config
+    def steps(self, attempt: int, placed: tuple[str, ...], summary: Summary) -> Steps:
+        config, known_step = self._context.config, summary.checkpoint_step
         hosts = {name: self._connections[name] for name in placed}
         seats: dict[str, list[launches.Seat]] = {name: [] for name in hosts}
         for seat in launches.seat(config, placed, {name: host.machine for name, host in hosts.items()}):
@@ -82,6 +83,7 @@ class Launcher:
             network.peers,
             list(self._context.env),
             nccl=nccl,
+            trackers=summary.trackers,
             training=config.training,
         )
         for name, host in hosts.items():

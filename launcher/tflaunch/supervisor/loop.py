@@ -135,7 +135,7 @@ class Supervisor:
             self.events.append({"type": "abort", "message": reason})
             self.conversation = None
         else:
-            steps = self.launcher.steps(attempt, hosts, self.summary.checkpoint_step)
+            steps = self.launcher.steps(attempt, hosts, self.summary)
             self.conversation = Conversation(steps, self.connections, attempt)
 
     def _receive(self, host: str, message: Message) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +22,6 @@ from tflaunch.worker.runtime import run
 
 CHUNK = 2**22
 
-flushers: list[Callable[[], None]] = []
 _tracked: dict[str, str] = {}  # path to kind: "model", "csv" or "events"
 _announced: set[str] = set()
 _stored: dict[str, tuple[tuple[int, int], int, list[str]]] = {}  # path to identity, size and chunks
@@ -157,7 +156,7 @@ def _chunk_names(path: str) -> list[str] | None:
 
 def capture() -> list[Captured]:
     """Open descriptors and sizes pin the content: models are replaced whole, and logs only grow."""
-    for flush in flushers:
+    for flush in run.flushers:
         flush()
     captured = []
     for path, kind in list(_tracked.items()):

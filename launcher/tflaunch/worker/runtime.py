@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
@@ -20,6 +21,10 @@ class Runtime:
     project: Path
     argv: list[str]
     launch_env: dict[str, str]
+
+    def __init__(self) -> None:
+        self.flushers: list[Callable[[], None]] = []  # called before each checkpoint, for logs that buffer
+        self.senders: list[Callable[[], None]] = []  # the same for slow ones, called in the background
 
     @property
     def is_chief(self) -> bool:

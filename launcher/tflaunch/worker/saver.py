@@ -74,6 +74,8 @@ class Saver:
                 if arrays[index].dtype.is_floating and np.isnan(np.max(arrays[index]._numpy(), initial=0)):
                     run.notice(f"{name} holds NaN, so no checkpoint replaces the last good one")
                     return
+            for send in run.senders:
+                send()
             layout, parts = snapshot.to_bytes(arrays)
             with checkpoints.Draft(self.folder) as draft:
                 content.update(layout=layout, arrays=draft.add(parts), files=artifacts.store(files, draft))

@@ -19,7 +19,7 @@ _writers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 def install() -> None:
     wrap_tensorflow("summary", "create_file_writer", _create_writer)
-    artifacts.flushers.append(_flush)
+    run.flushers.append(_flush)
 
 
 def _create_writer(original: Any, logdir: Any = None, *args: Any, **kwargs: Any) -> Any:
