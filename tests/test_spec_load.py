@@ -91,7 +91,7 @@ def test_scheduler_sections(load):
     slurm = load("slurm: {partition: gpu, nodes: 2, time: 4:00:00, options: {account: 010}}").slurm
     assert slurm.model_dump() == {"partition": "gpu", "nodes": 2, "time": "4:00:00", "options": {"account": "010"}}
     kubernetes = load("kubernetes: {image: 'train:1', namespace: no, volume_claim: ckpt}").kubernetes
-    assert kubernetes.model_dump() == {"image": "train:1", "namespace": "no", "volume_claim": "ckpt"}
+    assert kubernetes.model_dump(exclude_none=True) == {"image": "train:1", "namespace": "no", "volume_claim": "ckpt"}
 
 
 def test_the_shipped_spec_runs_locally_and_its_comments_are_valid(load):

@@ -2,8 +2,9 @@
 
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
+from tflaunch.spec import kubernetes as kube
 from tflaunch.spec.fields import (
     NONE_IF_EMPTY,
     ONE_OR_MANY,
@@ -62,9 +63,16 @@ class Slurm(Section):
 
 
 class Kubernetes(Section):
-    image: Text | None = None
-    namespace: Text | None = None
-    volume_claim: Text | None = None
+    image: Annotated[str, parsed(kube.check_image)] | None = None
+    namespace: Annotated[str, parsed(kube.check_namespace)] | None = None
+    volume_claim: Annotated[str, parsed(kube.check_object_name)] | None = None
+    context: Text | None = None
+    cpu: Annotated[str, parsed(kube.check_cpu)] | None = None
+    memory: Annotated[str, parsed(kube.check_memory)] | None = None
+    gpus: Annotated[int, count(0, 1)] | None = None  # a worker has one device
+    user: Annotated[int, count(1, 2**31 - 1)] | None = None
+    node_selector: Annotated[Options, AfterValidator(kube.check_labels)] | None = None
+    pull_secret: Annotated[str, parsed(kube.check_object_name)] | None = None
 
 
 def _host_entry(entry: Any) -> Any:

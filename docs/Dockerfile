@@ -1,0 +1,16 @@
+# An image for docs/kubernetes.md. Build it in your project's folder, and name a checkout of tflaunch:
+#
+#   docker build -f PATH/TO/tflaunch/docs/Dockerfile --build-context tflaunch=PATH/TO/tflaunch -t IMAGE .
+FROM python:3.11-slim
+
+COPY --from=tflaunch pyproject.toml README.md cluster.yaml /opt/tflaunch/
+COPY --from=tflaunch launcher /opt/tflaunch/launcher
+COPY --from=tflaunch workloads /opt/tflaunch/workloads
+# Add your own packages here, and "tensorflow[and-cuda]" for NVIDIA GPUs.
+RUN pip install --no-cache-dir /opt/tflaunch
+
+# The pods run as user 1000, and scripts write in their working folder.
+RUN useradd --uid 1000 trainer && install -d -o 1000 -g 1000 /app
+WORKDIR /app
+COPY --chown=1000:1000 . .
+USER 1000

@@ -1,0 +1,123 @@
+"""What the commands call for a run on Kubernetes."""
+
+from __future__ import annotations
+
+import base64
+import json
+import os
+from dataclasses import replace
+
+from tflaunch import text
+from tflaunch.errors import UsageError
+from tflaunch.kubernetes import manifests
+from tflaunch.kubernetes.kubectl import Kubectl, KubectlError
+from tflaunch.kubernetes.launch import Launch
+from tflaunch.spec.config import RunConfig
+from tflaunch.store import runs
+from tflaunch.store.files import try_lock
+from tflaunch.store.journal import JournalReader
+from tflaunch.store.paths import RunPaths
+from tflaunch.store.summary import Event, Summary
+from tflaunch.supervisor import spawn
+
+WATCHER = "tflaunch.kubernetes"
+
+
+def describe(config: RunConfig, env: dict[str, str]) -> str:
+    import yaml
+
+    name = config.name or next(runs.free_names(config.script, runs.runs_folder()))
+    config = replace(config, name=name, token=config.token or "0" * 8)
+    objects = manifests.build(config, env, manifests.object_name(config, 0), config.scheduler_settings.get("namespace"))
+    for secret in (one for one in objects if "stringData" in one):
+        secret["stringData"] = dict.fromkeys(env, "***")
+
+    class Dumper(yaml.SafeDumper):
+        def ignore_aliases(self, data: object) -> bool:
+            return True
+
+        def represent_text(self, value: str) -> yaml.ScalarNode:
+            # kubectl takes more words for numbers and booleans than PyYAML does, such as 1e5 and y.
+            plain = len(value) > 1 and value[0].isalpha()
+            return self.represent_scalar("tag:yaml.org,2002:str", value, None if plain else '"')
+
+    Dumper.add_representer(str, Dumper.represent_text)
+    return yaml.dump_all(objects, Dumper=Dumper, sort_keys=False, width=2**20)
+
+
+def submit(paths: RunPaths, config: RunConfig, env: dict[str, str], lock: int, *, fresh: bool) -> None:
+    previous, summary, settings = Launch.load(paths), _summary(paths), config.scheduler_settings
+    number = previous.number + 1 if previous else 0
+    name = manifests.object_name(config, number)
+    kinds = [one["kind"].lower() for one in manifests.build(config, env, name, None)]
+    first_attempt = summary.attempt + 1 if summary.launched else 0
+    if previous and previous.generation == config.generation:
+        first_attempt = previous.first_attempt
+    try:
+        kubectl = previous.kubectl if previous else Kubectl.pin(settings.get("context"), settings.get("namespace"))
+        objects = manifests.build(config, env, name, kubectl.namespace)
+        request = json.dumps({"apiVersion": "v1", "kind": "List", "items": objects}).encode()
+        # kubectl goes on past an object that is refused, and the Job must not start without the others.
+        kubectl.run("create", "--filename=-", "--dry-run=server", stdin=request)
+        if previous:
+            previous.delete()
+        launch = Launch(kubectl, number, name, kinds, config.workers or 1, config.generation, first_attempt)
+        launch.save(paths)
+        _create(launch, request)
+    except KubectlError as error:
+        encoded = [base64.b64encode(value.encode()).decode() for value in env.values()]
+        escaped = [json.dumps(value, ensure_ascii=False)[1:-1] for value in env.values()]
+        reason = text.mask(str(error), [*env.values(), *encoded, *escaped])
+        raise UsageError(f"cannot start the job on Kubernetes: {reason}") from None
+    spawn.detach(paths, lock, WATCHER, ["--fresh"] if fresh else [])
+
+
+def look(paths: RunPaths) -> Event | None:
+    if Launch.load(paths) is None:
+        return _failed("`up` was ended before it had submitted the job")
+    if (lock := try_lock(paths.supervisor_lock)) is None:
+        return None
+    try:
+        if not _summary(paths).ended:
+            spawn.detach(paths, lock, WATCHER, ["--takeover"])
+    finally:
+        os.close(lock)
+    if runs.is_supervised(paths) or _summary(paths).ended:
+        return None
+    return _failed(f"the job may still run, but its watcher does not start (see {paths.supervisor_log})")
+
+
+def stop(paths: RunPaths, *, force: bool) -> None:
+    """The watcher has `force` from the request, and deletes the rest once the pods have checkpointed."""
+    if (launch := Launch.load(paths)) is None:
+        return
+    unwatched = not _summary(paths).ended and not runs.is_supervised(paths) and look(paths)
+    ended = _summary(paths).ended
+    try:
+        launch.delete(*([] if ended or unwatched else ["job"]))
+    except KubectlError as error:
+        outlook = "Try again" if ended else "tflaunch goes on trying in the background"
+        raise UsageError(f"cannot delete the job {launch.name}: {error}\n{outlook}.") from None
+
+
+def _create(launch: Launch, request: bytes) -> None:
+    """Unlike `apply`, `create` keeps no copy of the Secret in an annotation."""
+    try:
+        launch.kubectl.run("create", "--filename=-", stdin=request)
+    except KubectlError as error:
+        try:
+            launch.delete()
+        except KubectlError:
+            command = f"kubectl delete {','.join(launch.kinds)} {launch.name} --ignore-not-found"
+            raise KubectlError(f"{error}\nSome of its objects may be left. Remove them with `{command}`.") from None
+        raise
+
+
+def _summary(paths: RunPaths) -> Summary:
+    reader = JournalReader(paths)
+    reader.read()
+    return reader.summary
+
+
+def _failed(message: str) -> Event:
+    return {"type": "state", "state": "failed", "message": message}
