@@ -73,7 +73,7 @@ def sweep(
         view = sweeps.Progress(plan, to_stderr=as_json)
         runner = Runner(plan, view, output)
         code = runner.run()
-    view.close(runner.results, runner.files)
+    view.close(runner.results, runner.files, new=new)
     if as_json:
         print(exports.as_json(runner.results), end="")
     raise typer.Exit(code)

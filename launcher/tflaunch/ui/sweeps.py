@@ -136,12 +136,13 @@ class Progress:
         speed = f", {rate(row.samples_per_second)} samples/s" if row.samples_per_second else ""
         self._say(f"[{row.point.number}/{self._count}] {row.state} after {duration(row.seconds or 0)}{speed}")
 
-    def close(self, outcome: Results, files: Sequence[Path]) -> None:
+    def close(self, outcome: Results, files: Sequence[Path], *, new: bool) -> None:
         header, rows = table(outcome)
         header = [describe.one_line(name) for name in header]
         state = len(outcome.sweep.axes) + 1
         styled: list[list[str | Text]] = [[*row[:state], describe.state(row[state]), *row[state + 1 :]] for row in rows]
-        again = {"stopped": "type the same command again", "failed": "the same command tries the failed points again"}
+        retype = "type the same command again" + " without --new" * new
+        again = {"stopped": retype, "failed": f"{retype} to retry the failed points"}
         facts = {
             **findings(outcome),
             "files": [str(path) for path in files],

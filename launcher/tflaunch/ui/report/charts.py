@@ -55,7 +55,7 @@ def chart(title: str, lines: Sequence[Line], x_title: str, *, unit: str = "", ke
         grid,
         x_labels(x, y.start + 17),
         tag("text.x", x_title, x=(x.start + x.end) / 2, y=HEIGHT - 5),
-        (tag("line.fit", tag("title", "a new call of fit"), x1=at, x2=at, y1=y.start, y2=y.end) for at in starts),
+        (tag("line.break", x1=at, x2=at, y1=y.start, y2=y.end) for at in starts),
         (_curve(line, x, y) for line in lines),
         viewBox=f"0 0 {WIDTH} {HEIGHT}",
         role="img",

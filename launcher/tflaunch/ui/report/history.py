@@ -43,7 +43,6 @@ class History:
     by_step: dict[str, Series] = field(default_factory=dict)
     has_more_metrics: bool = False
     fit_starts: dict[int, tuple[int, int]] = field(default_factory=dict)  # the epochs and steps before each
-    steps: Series = field(default_factory=Series)
     load: Load = field(default_factory=Load)
     _updated: float | None = None
     _mark_stride: int = 1
@@ -134,7 +133,6 @@ class History:
         if attempt.stepping_since is None:
             attempt.stepping_since = self.clock
         attempt.last_step = step
-        self.steps.add(self.clock, step)
         return True
 
     def _plot(self, curves: dict[str, Series], x: int, metrics: dict[str, float | None]) -> None:

@@ -73,6 +73,7 @@ class Load:
             worker.step = None
 
     def note(self, clock: float, rows: list[Event]) -> None:
+        rows = [row for row in rows if row.get("memory") != 0]  # 0 is a process that has exited
         for row in rows:
             self._current[row["rank"]].note(row)
         for resource, latest in self._latest.items():

@@ -11,6 +11,7 @@ from tflaunch.ui.report.subjects import colour
 
 MAX_ROWS = 64
 MAX_NAMED = 5
+MAX_GAPS = 20
 
 
 def _short_time(seconds: float | None) -> str:
@@ -60,8 +61,11 @@ def _row(worker: WorkerLoad, longest: float, straggles: bool) -> list[Content]:
 
 def resources(history: History) -> Content:
     charts = []
+    restarts = [attempt.start for attempt in history.attempts[1:]] if len(history.attempts) <= MAX_GAPS else []
     for resource, title, unit in [("cpu", "CPU, where 100% is one core", "percent"), ("memory", "Memory", "bytes")]:
         curves = history.load.curves(resource).items()
-        lines = [Line(label, colour(index), series.points) for index, (label, series) in enumerate(curves)]
+        lines = [
+            Line(label, colour(index), series.points, breaks=restarts) for index, (label, series) in enumerate(curves)
+        ]
         charts.append(chart(title, lines, "time", unit=unit))
     return tag("div.charts", charts) if any(charts) else note("No sample of CPU or memory has been taken.")
