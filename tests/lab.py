@@ -7,9 +7,11 @@ import subprocess
 import sys
 import textwrap
 import time
+import zipfile
 from contextlib import suppress
 from pathlib import Path
 
+import h5py
 import numpy as np
 import psutil
 import pytest
@@ -48,6 +50,16 @@ def largest_gap(first, second):
     return float(np.max([np.max(np.abs(first[key].astype(float) - second[key]), initial=0) for key in first]))
 
 
+def weights(path):
+    """Of a .keras file, read without TensorFlow."""
+    found = {}
+    with zipfile.ZipFile(path) as archive, h5py.File(archive.open("model.weights.h5")) as file:
+        file["layers"].visititems(
+            lambda name, item: found.update({name: item[()]}) if isinstance(item, h5py.Dataset) else None
+        )
+    return found
+
+
 class Lab:
     def __init__(self, folder):
         self.home, self.project = folder / "home", folder / "project"
@@ -68,9 +80,11 @@ class Lab:
             shutil.copy(SCRIPTS / name, self.project)
         return names[0]
 
-    def start(self, *args, program=TFLAUNCH, **options):
+    def start(self, *args, program=TFLAUNCH, env=(), **options):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "cwd": self.project, **options}
-        process = subprocess.Popen([*self.prefix, program, *map(str, args)], env=self.env, text=True, **options)
+        process = subprocess.Popen(
+            [*self.prefix, program, *map(str, args)], env=self.env | dict(env), text=True, **options
+        )
         self.started.append(process)
         return process
 
@@ -113,7 +127,7 @@ class Lab:
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
-                if process.environ().get("TFLAUNCH_HOME") == str(self.home) and is_alive(process.pid):
+                if Path(process.environ().get("TFLAUNCH_HOME", "")).is_relative_to(self.home) and is_alive(process.pid):
                     found.append(process)
         return found
 

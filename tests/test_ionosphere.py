@@ -5,25 +5,14 @@ import site
 import subprocess
 import sys
 import venv
-import zipfile
 
-import h5py
 import pytest
 
-from lab import ROOT, largest_gap
+from lab import ROOT, largest_gap, weights
 
 pytestmark = pytest.mark.slow
 
 SCRIPT = ROOT / "workloads/ionosphere.py"
-
-
-def weights(path):
-    found = {}
-    with zipfile.ZipFile(path) as archive, h5py.File(archive.open("model.weights.h5")) as file:
-        file["layers"].visititems(
-            lambda name, item: found.update({name: item[()]}) if isinstance(item, h5py.Dataset) else None
-        )
-    return found
 
 
 def test_two_workers_and_one_reach_the_weights_of_plain_python(lab):

@@ -17,6 +17,7 @@ Supervisor to agent
 Agent to supervisor
     beat        proof of life, with each worker's latest `progress`, CPU and memory
     log         a piece of a remote worker's output
+    terminated  it got SIGTERM from a scheduler, and leaves the stop to the supervisor
     exited, frozen, notice, and `unusable` when the host cannot run workers at all
 
 Worker to supervisor, with `attempt` and `rank` added by the agent
@@ -45,6 +46,7 @@ JOURNALED = ("epoch", "checkpoint", "resumed", "file", "tracker", "notice")
 # A worker writes this line to its log before its traceback. The view shows only the culprit's, from the journal.
 END_OF_OUTPUT = "--- tflaunch: this worker ended with an error ---"
 
+EVENT_MARK = "tflaunch-event "  # starts a line of `tflaunch worker --events`
 ALLREDUCE_PROGRAM = "<allreduce>"  # in place of a script: the one that `doctor` runs, which every host has
 INPUT_MODES = ("slice", "shard", "own")
 SETTINGS_VARIABLE = "TFLAUNCH_WORKER_SETTINGS"

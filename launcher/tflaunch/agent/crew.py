@@ -38,6 +38,7 @@ class Crew:
         self.clearing: int | None = None
         self.raw_kill_at: float | None = None
         self.oom_kills = 0
+        self.attempt = -1
 
     def alive(self) -> list[Worker]:
         return [worker for worker in self.workers.values() if not worker.exited]
@@ -60,7 +61,7 @@ class Crew:
         assert self.reservation
         attempt, starter = message["attempt"], self.starter or self.new_starter()
         self.paths.scratch(attempt).mkdir(exist_ok=True)
-        self.oom_kills = machine.oom_kills()
+        self.attempt, self.oom_kills = attempt, machine.oom_kills()
         self.reservation.hand_over()
         for request, port in zip(message["workers"], self.reservation.ports, strict=True):
             rank = request["rank"]
@@ -127,7 +128,7 @@ class Crew:
         for worker in self.workers.values():
             if worker.channel:
                 worker.channel.close()
-        self.paths.clear_scratch()
+        self.paths.clear_scratch(self.attempt + 1)
         self.logs = {}
         if self.reservation:
             self.reservation.release()

@@ -36,12 +36,12 @@ class Agent:
         self.jobs = ThreadPoolExecutor(4)
         self.tasks: list[Iterator[None]] = []  # each yields while it waits
         self.beacon: network.Beacon | None = None
-        self.configured = self.hung_up = False
+        self.configured = self.hung_up = self.terminated = False
         self.heard_at = time.monotonic()
         self.leave_at: float | None = None
 
     def run(self) -> None:
-        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "leave_at", 0.0))
+        signal.signal(signal.SIGTERM, self._on_sigterm)
         signal.signal(signal.SIGHUP, lambda *_: setattr(self, "hung_up", True))
         next_beat, sending = 0.0, False
         try:
@@ -51,6 +51,7 @@ class Agent:
                 now = time.monotonic()
                 if self.hung_up or now - self.heard_at > SILENCE:
                     self._leave(ORPHAN_GRACE if self.hung_up else SILENCE_GRACE)
+                self._tell_of_sigterm()
                 self.tasks = [task for task in list(self.tasks) if self._advance(task)]
                 sending = self.outbox.pump()
                 if self.configured:
@@ -67,6 +68,18 @@ class Agent:
                 self.mirror.close()
                 if self.host.copy:
                     self.host.copy.end_turn()
+
+    def _on_sigterm(self, *_: object) -> None:
+        """A scheduler signals every process of a job, and then allows time for a checkpoint."""
+        if self.configured and self.host.config.get("scheduled"):
+            self.terminated = True
+        else:
+            self.leave_at = 0.0
+
+    def _tell_of_sigterm(self) -> None:
+        if self.terminated:
+            self.terminated = False
+            self.supervisor.send({"type": "terminated"})
 
     def _leave(self, grace: float = ORPHAN_GRACE) -> None:
         if self.leave_at is None:
@@ -93,6 +106,7 @@ class Agent:
         self.supervisor.send(error.message)
 
     def _relay(self, message: Message) -> None:
+        self._tell_of_sigterm()  # ahead of what the same signal did to a worker
         self.supervisor.send(message)
         if message["type"] == "checkpoint" and not self.host.shares_checkpoints:
             self.mirror.push()

@@ -37,15 +37,20 @@ def addresses() -> list[str]:
     return list(dict.fromkeys([*usable, "127.0.0.1"]))  # loopback serves two entries that are one machine
 
 
+def listen(port: int) -> socket.socket:
+    both = socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both else socket.AF_INET
+    listener = socket.create_server(("", port), family=family, dualstack_ipv6=both, backlog=1024)
+    listener.setblocking(False)
+    return listener
+
+
 class Beacon:
     """Answers with a token, since two hosts can own the same private address. It reads nothing."""
 
     def __init__(self, poller: Poller, port: int, token: str) -> None:
         self._poller, self._token = poller, token.encode()
-        both = socket.has_dualstack_ipv6()
-        family = socket.AF_INET6 if both else socket.AF_INET
-        self._socket = socket.create_server(("", port), family=family, dualstack_ipv6=both, backlog=1024)
-        self._socket.setblocking(False)
+        self._socket = listen(port)
         poller.watch(self._socket.fileno(), selectors.EVENT_READ, self._answer)
 
     def _answer(self) -> None:

@@ -11,13 +11,14 @@ import time
 from collections.abc import Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from tflaunch.agent import machine, network
 from tflaunch.agent.project import ProjectCopy
 from tflaunch.protocol import ALLREDUCE_PROGRAM, Message
+from tflaunch.spec.placement import Machine
 from tflaunch.store import checkpoints
 from tflaunch.store.files import try_lock
 from tflaunch.store.paths import RunPaths
@@ -78,13 +79,13 @@ class Host:
 
     def prepare(self, on_python_ready: Callable[[], object]) -> Generator[None, None, Message]:
         yield from self._take_over()
-        self.paths.clear_scratch()
+        self.paths.clear_scratch(self.config["launch"])
         if self.copy:
             checkpoints.sweep(self.paths.checkpoints, checkpoints.OUTGOING)
             yield from self._update(self.copy)
             self._find_python()
         on_python_ready()
-        facts = {"machine": asdict(machine.inspect(self.env)), "run_dir": str(self.paths.root), "project": self.project}
+        facts = {"machine": asdict(self._share_of_machine()), "run_dir": str(self.paths.root), "project": self.project}
         facts.update(checkpoint_dir=str(self.checkpoints), shares_checkpoints=self.shares_checkpoints)
         if self.config["describe"]:
             facts.update(
@@ -97,6 +98,13 @@ class Host:
                 python=self.python,
             )
         return {"type": "ready", **facts}
+
+    def _share_of_machine(self) -> Machine:
+        """A scheduler need not confine a job to what it gave. It names the GPUs that it gave, if any."""
+        if not (cores := self.config.get("cores")):
+            return machine.inspect(self.env)
+        found = machine.inspect({"CUDA_VISIBLE_DEVICES": "", **self.env})
+        return replace(found, cores=min(found.cores, cores))
 
     def _take_over(self) -> Generator[None, None, None]:
         """An earlier agent of this run may still have workers. Its lock lasts until they are gone."""

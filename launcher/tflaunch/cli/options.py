@@ -46,6 +46,20 @@ Env = Annotated[
     list[str] | None,
     typer.Option(metavar="KEY[=VALUE]", help="Set a variable for the workers. A bare KEY forwards yours. Repeatable."),
 ]
+MaxRestarts = Annotated[
+    int | None, typer.Option(min=0, help="Automatic restarts allowed. Default: any number, while they make progress.")
+]
+HangTimeout = Annotated[
+    str | None,
+    typer.Option(
+        metavar="DURATION", help="No progress for this long is a failure. Default: from the step time, 60s or more."
+    ),
+]
+CheckpointEvery = Annotated[
+    str | None,
+    typer.Option(metavar="30s|100steps|epoch", help="Checkpoint interval. Default: from a checkpoint's cost."),
+]
+Raw = Annotated[bool, typer.Option("--raw", help="Only set TF_CONFIG, supervise and restart.")]
 Input = Annotated[
     str | None,
     typer.Option(

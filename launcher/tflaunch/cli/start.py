@@ -21,26 +21,15 @@ def up(
     name: Annotated[str | None, typer.Option(help="The run's name. Default: the script's, with a number.")] = None,
     detach: options.Detach = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan and start nothing.")] = False,
-    max_restarts: Annotated[
-        int | None,
-        typer.Option(min=0, help="Automatic restarts allowed. Default: any number, while they make progress."),
-    ] = None,
+    max_restarts: options.MaxRestarts = None,
     min_workers: Annotated[
         int | None, typer.Option(min=1, help="Go on with this few workers when hosts are lost.")
     ] = None,
-    hang_timeout: Annotated[
-        str | None,
-        typer.Option(
-            metavar="DURATION", help="No progress for this long is a failure. Default: from the step time, 60s or more."
-        ),
-    ] = None,
-    checkpoint_every: Annotated[
-        str | None,
-        typer.Option(metavar="30s|100steps|epoch", help="Checkpoint interval. Default: from a checkpoint's cost."),
-    ] = None,
+    hang_timeout: options.HangTimeout = None,
+    checkpoint_every: options.CheckpointEvery = None,
     seed: options.Seed = None,
     env: options.Env = None,
-    raw: Annotated[bool, typer.Option("--raw", help="Only set TF_CONFIG, supervise and restart.")] = False,
+    raw: options.Raw = False,
     input: options.Input = None,
     no_guard: options.NoGuard = False,
     no_gradient_check: options.NoGradientCheck = False,

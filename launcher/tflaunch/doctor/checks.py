@@ -12,10 +12,11 @@ from pathlib import Path
 
 from tflaunch import text
 from tflaunch.channel import Poller
+from tflaunch.errors import UsageError
 from tflaunch.protocol import REPLIES, Message
 from tflaunch.spec import placement
 from tflaunch.spec.config import RunConfig
-from tflaunch.store import runs
+from tflaunch.store import runs, schedulers
 from tflaunch.store.paths import RunPaths
 from tflaunch.supervisor import cleaning, reachability, spawn
 from tflaunch.supervisor.connection import Connection, Context, version_mismatch
@@ -86,6 +87,11 @@ class _Visit:
 
 
 def examine(config: RunConfig, env: dict[str, str], folder: Path, say: Callable[[str], None]) -> list[Check]:
+    if config.scheduler:  # its machines cannot be visited without a job
+        try:
+            return [Check(config.scheduler, "submit", "ok", schedulers.named(config.scheduler).check(config, env))]
+        except UsageError as error:
+            return [_failed(config.scheduler, "submit", " ".join(str(error).splitlines()))]
     config = replace(config, name="doctor", token=folder.name[-8:], checkpoint_dir=None, max_restarts=0)
     paths = RunPaths(folder / "visit")
     paths.create()
@@ -132,7 +138,8 @@ def _check_host(visit: _Visit, name: str, ready: dict[str, Connection]) -> Itera
         return
     facts, versions = connection.facts, connection.facts["versions"]
     yield Check(name, "python", "ok", f"{versions['Python']} at {facts['python']}")
-    mismatch = version_mismatch(connection, next(iter(ready.values())))
+    first, reference = next(iter(ready.items()))
+    mismatch = version_mismatch(connection.facts, first, reference.facts)
     yield (
         _failed(name, "versions", mismatch)
         if mismatch

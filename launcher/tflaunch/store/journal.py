@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
@@ -63,6 +64,7 @@ class JournalWriter:
         os.ftruncate(self._fd, reader.offset)
         self.summary, self._offset, self._cached = reader.summary, reader.offset, reader.offset
         self._unwritten = bytearray()
+        self.listeners: list[Callable[[Event], None]] = []
 
     def write(self, type: str, **fields: Any) -> None:
         event = {"type": type, "time": round(time.time(), 3), **fields}
@@ -70,6 +72,8 @@ class JournalWriter:
         if type != "progress" or len(self._unwritten) < MAX_UNWRITTEN:
             self._unwritten += encode(event)
         self.flush()
+        for listener in self.listeners:
+            listener(event)
 
     def flush(self) -> None:
         """A full disk must not end the run, so what cannot be written now waits for the next call."""

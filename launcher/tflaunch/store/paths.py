@@ -77,7 +77,7 @@ class RunPaths:
         return self.scratch(attempt) / f"stack-{rank}"
 
     def scratch(self, attempt: int) -> Path:
-        """Shared by one host's workers, and removed when the attempt ends."""
+        """Shared by the workers that share this folder, and removed when the attempt ends."""
         return self.internal / f"attempt-{attempt}"
 
     def pinned_source(self, launch: int, path: str) -> Path:
@@ -87,9 +87,11 @@ class RunPaths:
         for folder in (self.root, self.internal, self.logs, self.requests):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
-    def clear_scratch(self) -> None:
-        """Also removes the links that workers made for paths named by the clock."""
-        for scratch in self.internal.glob("attempt-*"):
+    def clear_scratch(self, before: int) -> None:
+        """With the links that workers made for paths named by the clock. Another node may be in a later attempt."""
+        for scratch in self.internal.glob("attempt-[0-9]*"):
+            if int(scratch.name.partition("-")[2]) >= before:
+                continue
             with suppress(OSError, ValueError):
                 for link in map(json.loads, (scratch / "links").read_text().splitlines()):
                     if os.path.islink(link):

@@ -30,11 +30,14 @@ def runs_folder() -> Path:
     return platformdirs.user_state_path("tflaunch") / "runs"
 
 
+def stem(script: str) -> str:
+    return re.sub(r"[^A-Za-z0-9._-]+", "-", Path(script).stem).strip(".-")[:48] or "run"
+
+
 def free_names(script: str, folder: Path) -> Iterator[str]:
-    stem = re.sub(r"[^A-Za-z0-9._-]+", "-", Path(script).stem).strip(".-")[:48] or "run"
-    taken = (re.fullmatch(re.escape(stem) + r"-([0-9]+)", path.name) for path in folder.glob("*"))
+    taken = (re.fullmatch(re.escape(stem(script)) + r"-([0-9]+)", path.name) for path in folder.glob("*"))
     first = 1 + max((int(match[1]) for match in taken if match), default=0)
-    return (f"{stem}-{number}" for number in itertools.count(first))
+    return (f"{stem(script)}-{number}" for number in itertools.count(first))
 
 
 def create(name: str | None, script: str, folder: Path) -> RunPaths:
@@ -48,10 +51,14 @@ def create(name: str | None, script: str, folder: Path) -> RunPaths:
                 paths.create()
                 return paths
         except OSError as error:
-            raise UsageError(
-                f"cannot make {paths.root}: {error.strerror}. Set TFLAUNCH_HOME to a folder that you can write to."
-            ) from None
+            raise unwritable(paths, error) from None
     raise UsageError(f'a run named "{name}" exists. Continue it with `tflaunch restart {name}`, or pick another name.')
+
+
+def unwritable(paths: RunPaths, error: OSError) -> UsageError:
+    return UsageError(
+        f"cannot make {paths.root}: {error.strerror}. Set TFLAUNCH_HOME to a folder that you can write to."
+    )
 
 
 def all_runs() -> list[RunPaths]:
@@ -102,6 +109,15 @@ def stop(paths: RunPaths, *, force: bool) -> None:
         request(paths, {"type": "stop", "force": force})
     if backend:
         backend.stop(paths, force=force)
+
+
+def wants_stop(paths: RunPaths) -> bool:
+    """Whether a request to stop is still waiting."""
+    for path in paths.requests.glob("[0-9]*.json"):
+        with suppress(OSError, ValueError):
+            if json.loads(path.read_bytes())["type"] == "stop":
+                return True
+    return False
 
 
 def take_requests(paths: RunPaths) -> list[Message]:

@@ -18,6 +18,9 @@ class Backend(Protocol):
     def describe(self, config: RunConfig, env: dict[str, str]) -> str:
         """The very request that would be submitted."""
 
+    def check(self, config: RunConfig, env: dict[str, str]) -> str:
+        """Ask whether that request would be accepted. A refusal is a UsageError."""
+
     def submit(self, paths: RunPaths, config: RunConfig, env: dict[str, str], lock: int, *, fresh: bool) -> None:
         """Called with the run's lock held. A refusal is a UsageError."""
 

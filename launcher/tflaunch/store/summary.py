@@ -55,6 +55,7 @@ class Summary:
     epoch: int | None = None  # counted from 1
     epochs: int | None = None
     supervisor_pid: int | None = None
+    job: str | None = None  # Slurm's id
     created: float = 0.0
     updated: float = 0.0
     elapsed: float = 0.0  # seconds under a supervisor, up to `updated`
@@ -110,6 +111,12 @@ class Summary:
             self.step, self.losses, self.loss_stride, self.loss_count = 0, [], 1, 0
             self.metrics, self.checkpoint_step, self.checkpoint_time = {}, None, None
             self.samples, self.training_time, self.samples_per_second, self.trackers = 0, 0.0, None, {}
+
+    def _on_job(self, event: Event) -> None:
+        self.job = event["id"]
+
+    def _on_queued(self, event: Event) -> None:
+        self.state, self.message, self.workers, self.supervisor_pid = "starting", event["message"], [], None
 
     def _on_attempt(self, event: Event) -> None:
         self.launched, self.attempt, self.resumed_from = True, event["attempt"], None

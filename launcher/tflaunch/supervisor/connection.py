@@ -18,7 +18,7 @@ from tflaunch.spec.config import HostConfig, RunConfig
 from tflaunch.spec.placement import Machine
 from tflaunch.store import mirror, transfer
 from tflaunch.store.paths import RunPaths
-from tflaunch.transports import local, ssh
+from tflaunch.transports import local, slurm, ssh
 from tflaunch.transports.link import Link, Loss, Route
 from tflaunch.transports.shipment import Shipment
 
@@ -57,7 +57,9 @@ class Context:
         return more
 
     def route(self, host: HostConfig) -> Route:
-        return local.route() if host.is_local else ssh.route(host, self.config.remote)
+        if host.is_local:
+            return local.route()
+        return slurm.route(host) if self.config.in_allocation else ssh.route(host, self.config.remote)
 
 
 class Connection:
@@ -72,6 +74,7 @@ class Connection:
         self.mirror = mirror.Mirror(
             context.checkpoints, config.training.checkpoint_keep, self.send, self.outbox, self._warn
         )
+        scheduled = config.in_allocation or config.external
         order = {
             "type": "configure",
             "host": host.name,
@@ -86,7 +89,9 @@ class Connection:
             "launch": context.launch,
             "checkpoint_dir": config.checkpoint_dir,
             "keep": config.training.checkpoint_keep,
-            "describe": config.has_remote_hosts or context.describe,
+            "describe": config.has_remote_hosts or scheduled or context.describe,
+            "scheduled": scheduled,
+            "cores": host.cores,
         }
         if (shipment := context.shipment) and not host.is_local:
             order["argv"] = [shipment.script, *config.args]
@@ -127,7 +132,7 @@ class Connection:
         else:
             if type == "ready":
                 self.facts = {**message, "received": time.time()}
-            elif not self.host.is_local:
+            elif self.context.shipment and not self.host.is_local:
                 message = self._translate(message)
             self._emit(message)
 
@@ -192,12 +197,12 @@ class Connection:
         return message
 
 
-def version_mismatch(connection: Connection, reference: Connection) -> str | None:
+def version_mismatch(facts: Message, reference: str, its_facts: Message) -> str | None:
     """Other versions may compute, or talk, differently."""
-    ours, theirs = (one.facts.get("versions", {}) for one in (connection, reference))
+    ours, theirs = (one.get("versions", {}) for one in (facts, its_facts))
     for package in ("TensorFlow", "Keras"):
         if ours.get(package) != theirs.get(package):
-            other = f"{reference.host.name} has {theirs.get(package)}"
+            other = f"{reference} has {theirs.get(package)}"
             return f"it has {package} {ours.get(package)}, and {other}. Install the same version on every host"
     return None
 

@@ -87,7 +87,7 @@ class HostTurn(Turn):
         if host.status == "up" and host.in_use and self.live:
             fault = faults.host_lost(state, name, reason)
             if not host.remote:
-                self.fail(fault)
+                self.fail(fault, free=state.limits.hosts_are_replaced)
             else:
                 self.judge(fault, TOGETHER)
         elif host.remote and host.tries <= 1 and not state.outcome and (host.tries or not host.has_worked):
@@ -114,7 +114,7 @@ class HostTurn(Turn):
             host.status == "connecting" and (not host.tries or self.now - host.answered < 1) for host in absent.values()
         ):
             return
-        if not absent or self.is_enough(arrange(state)):
+        if not absent or self.is_enough(arrange(state)) or state.limits.hosts_are_replaced:
             return
         pardoned = [name for name, host in absent.items() if host.aside and not host.is_unusable]
         if pardoned:

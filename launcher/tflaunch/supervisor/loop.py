@@ -11,6 +11,7 @@ from collections import deque
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from tflaunch.channel import Poller
 from tflaunch.protocol import JOURNALED, REPLIES, Message
@@ -24,8 +25,8 @@ from tflaunch.supervisor.connection import Connection, Context, version_mismatch
 from tflaunch.supervisor.launcher import Conversation, Launcher
 from tflaunch.supervisor.policy import decide
 from tflaunch.supervisor.recorder import Recorder
-from tflaunch.supervisor.state import Action, Connect, Disconnect, Host, Launch, Limits, Record, Send, State
-from tflaunch.transports import shipment
+from tflaunch.supervisor.state import Action, Connect, Disconnect, Host, Launch, Limits, Outcome, Record, Send, State
+from tflaunch.transports import shipment, slurm
 
 TICK = 0.1
 PING_INTERVAL = 1.0
@@ -34,28 +35,42 @@ AGENT_EXIT_TIME = 5.0
 
 
 class Supervisor:
-    def __init__(self, paths: RunPaths, *, fresh: bool) -> None:
+    def __init__(
+        self,
+        paths: RunPaths,
+        *,
+        fresh: bool,
+        config: RunConfig | None = None,
+        env: dict[str, str] | None = None,
+        launch: int | None = None,
+    ) -> None:
+        """With `launch`, it goes on with the code of an earlier attempt, as an automatic restart does."""
         self.paths = paths
-        self.config = config = RunConfig.from_json(paths.config.read_bytes())
-        env: dict[str, str] = json.loads(paths.env.read_bytes())
+        self.config = config = config or RunConfig.from_json(paths.config.read_bytes())
+        env = dict(json.loads(paths.env.read_bytes())) if env is None else env
+        if config.in_allocation:
+            config.hosts = slurm.nodes(config.hosts[0])
         self.hosts = {host.name: host for host in config.hosts}
         self.recorder = Recorder(JournalWriter(paths), env.values())
         self.summary = self.recorder.journal.summary
-        launch = self.summary.attempt + 1 if self.summary.launched else 0
+        first = self.summary.attempt + 1 if self.summary.launched else 0
+        self.was_cut_off = bool(self.summary.workers) and not self.summary.ended
+        self.was_asked_to_stop = False
         self.state = State(
             Limits(config.max_restarts, config.hang_timeout, config.min_workers),
             config.workers,
             {
-                host.name: Host(not host.is_local, host.spare, host.workers or len(host.gpus or [0]))
+                host.name: Host(
+                    config.has_remote_hosts and not host.is_local, host.spare, host.workers or len(host.gpus or [0])
+                )
                 for host in config.hosts
             },
-            attempt=launch - 1,
-            next_is_restart=self.summary.launched,
+            attempt=first - 1,
+            next_is_restart=self.summary.launched and (launch in (None, first) or self.was_cut_off),
         )
         self.recorder.record("supervisor", {"pid": os.getpid(), "fresh": fresh})
-        self.context = Context(
-            Poller(), paths, config, env, launch, shipment.gather(config) if config.has_remote_hosts else None
-        )
+        files = shipment.gather(config) if config.has_remote_hosts else None
+        self.context = Context(Poller(), paths, config, env, first if launch is None else launch, files)
         checkpoints.sweep(self.context.checkpoints, checkpoints.OUTGOING)
         self.events: deque[Message] = deque([{"type": "begin"}])
         self.connections: dict[str, Connection] = {}
@@ -69,14 +84,28 @@ class Supervisor:
 
     def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: self.events.append({"type": "stop"}))
+            signal.signal(number, self.on_signal)
         try:
             self._loop()
         finally:
-            self._close_connections()
+            self.close_connections()
         assert self.state.outcome
-        self.recorder.record("state", {"state": self.state.outcome.state, "message": self.state.outcome.message})
+        self.conclude(self.state.outcome)
         self.recorder.journal.close()
+
+    def on_signal(self, *_: Any) -> None:
+        self.events.append({"type": "stop"})
+
+    def conclude(self, outcome: Outcome) -> None:
+        self.recorder.record("state", {"state": outcome.state, "message": outcome.message})
+
+    def broadcast(self, message: Message) -> None:
+        for connection in self.connections.values():
+            connection.send(message)
+
+    def attend(self) -> None:
+        if self.conversation and self.state.phase == "running":
+            self.conversation.advance()
 
     def _loop(self) -> None:
         last, next_tick, next_ping = time.monotonic(), 0.0, 0.0
@@ -88,8 +117,7 @@ class Supervisor:
             self.now, last = self.now + min(clock - last, STALL), clock
             if self.now >= next_ping:
                 next_ping = self.now + PING_INTERVAL
-                for connection in self.connections.values():
-                    connection.send({"type": "ping"})
+                self.broadcast({"type": "ping"})
             if self.now >= next_tick:
                 next_tick = self.now + TICK
                 self._take_requests()
@@ -99,13 +127,13 @@ class Supervisor:
                 self.state, actions = decide(self.state, self.events.popleft(), self.now)
                 for action in actions:
                     self._act(action)
-            if self.conversation and self.state.phase == "running":
-                self.conversation.advance()
+            self.attend()
             sending = self.context.pump()
 
     def _take_requests(self) -> None:
         for request in runs.take_requests(self.paths):
             self.events.append(request)
+            self.was_asked_to_stop |= request["type"] == "stop"
             if request["type"] == "scale":  # a later `restart` keeps the new size
                 self.config.workers = request["workers"]
                 with suppress(OSError):
@@ -142,7 +170,7 @@ class Supervisor:
         type = message["type"]
         if type in JOURNALED:
             self.recorder.record(type, {key: value for key, value in message.items() if key != "type"})
-            if type == "checkpoint" and self.hosts[host].is_local:
+            if type == "checkpoint" and self.config.has_remote_hosts and self.hosts[host].is_local:
                 self._copy_checkpoint_out()
         elif message.get("attempt", self.state.attempt) != self.state.attempt:
             return
@@ -152,7 +180,9 @@ class Supervisor:
         elif type == "started":
             self.recorder.record("worker", {"rank": message["rank"], "state": "starting", "pid": message["pid"]})
         elif type == "ready":
-            self._admit(self.connections[host])
+            self._admit(host)
+        elif type == "terminated":
+            self.on_signal()
         else:
             if type == "beat" and self.state.phase in ("running", "judging"):
                 for row in message["workers"]:
@@ -160,13 +190,14 @@ class Supervisor:
                         self.recorder.note_progress(row)
             self.events.append({**message, "host": host})
 
-    def _admit(self, connection: Connection) -> None:
+    def _admit(self, name: str) -> None:
+        connection = self.connections[name]
         host = connection.host
         if self.reference is None or (self.reference.host.spare and not host.spare and not self.state.ranks):
             other, self.reference = self.reference, connection
-            if other and (reason := version_mismatch(other, connection)):
+            if other and (reason := version_mismatch(other.facts, name, connection.facts)):
                 self.events.append({"type": "unusable", "host": other.host.name, "reason": reason})
-        if reason := version_mismatch(connection, self.reference):
+        if reason := version_mismatch(connection.facts, self.reference.host.name, self.reference.facts):
             self.events.append({"type": "unusable", "host": host.name, "reason": reason})
         else:
             self.events.append({"type": "ready", "host": host.name, "slots": placement.slots(host, connection.machine)})
@@ -182,7 +213,7 @@ class Supervisor:
             return hashlib.sha256(Path(self.config.project, self.config.script).read_bytes()).digest()
         return None
 
-    def _close_connections(self) -> None:
+    def close_connections(self) -> None:
         for connection in self.connections.values():
             connection.close()
         deadline = time.monotonic() + AGENT_EXIT_TIME

@@ -18,7 +18,7 @@ FIRST_SHOWN_PORT = 20000
 
 
 def _address(config: RunConfig, host: HostConfig) -> str:
-    return "127.0.0.1" if not config.has_remote_hosts else host.address or split_target(host.name)[1]
+    return "127.0.0.1" if len(config.hosts) == 1 else host.address or split_target(host.name)[1]
 
 
 def describe(config: RunConfig, env: dict[str, str]) -> str:

@@ -95,6 +95,12 @@ class _Turn(HostTurn):
         elif not state.outcome:
             self.end("stopped")
 
+    def on_pause(self, event: Message) -> None:
+        """A host is about to be taken away, and another will come in its place."""
+        if self.state.phase == "running" and self.state.stop is None:
+            self.notice(f"{event['host']} has been told to leave, so all stop at a checkpoint and wait", level="info")
+            self.ask_to_stop("scale")
+
     def on_abort(self, event: Message) -> None:
         self.end("failed", event["message"])
 

@@ -18,6 +18,7 @@ from tflaunch.spec import values
 from tflaunch.spec.config import LOCALHOST, HostConfig, Remote, RunConfig
 from tflaunch.store.paths import RunPaths
 from tflaunch.supervisor import interpreter
+from tflaunch.transports import slurm
 
 if TYPE_CHECKING:
     from tflaunch.spec.model import Host, Spec
@@ -41,6 +42,8 @@ class Flags:
     min_workers: int | None = None
     hang_timeout: str | None = None
     checkpoint_every: str | None = None
+    checkpoint_dir: Path | None = None
+    checkpoint_keep: int | None = None
     seed: int | None = None
     env: list[str] | None = None
     raw: bool = False
@@ -86,13 +89,13 @@ def resolve(flags: Flags, *, local: bool = False) -> tuple[RunConfig, dict[str, 
         min_workers=flags.min_workers or spec.recovery.min_workers,
         max_restarts=spec.recovery.max_restarts if flags.max_restarts is None else flags.max_restarts,
         hang_timeout=_parse("--hang-timeout", values.parse_duration, flags.hang_timeout) or spec.recovery.hang_timeout,
-        checkpoint_dir=spec.checkpoint.dir,
+        checkpoint_dir=os.path.abspath(flags.checkpoint_dir) if flags.checkpoint_dir else spec.checkpoint.dir,
         training=Training(
             seed=secrets.randbelow(2**31) if flags.seed is None else flags.seed,
             cpus=len(machine.cpus()),
             checkpoint_every=_parse("--checkpoint-every", values.parse_interval, flags.checkpoint_every)
             or spec.checkpoint.every,
-            checkpoint_keep=spec.checkpoint.keep or Training.checkpoint_keep,
+            checkpoint_keep=flags.checkpoint_keep or spec.checkpoint.keep or Training.checkpoint_keep,
             input=flags.input or Training.input,
             guard=not flags.no_guard,
             gradient_check=not flags.no_gradient_check,
@@ -111,6 +114,14 @@ def resolve(flags: Flags, *, local: bool = False) -> tuple[RunConfig, dict[str, 
 def _choose_scheduler(config: RunConfig, spec: Spec) -> None:
     if spec.kubernetes:
         config.scheduler, config.scheduler_settings = "kubernetes", spec.kubernetes.model_dump()
+    elif slurm.in_allocation() and not spec.hosts:
+        if os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":
+            raise UsageError(
+                "srun has started several copies of tflaunch. Run it once, without srun: it uses all nodes."
+            )
+        config.in_allocation, config.hosts = True, slurm.nodes(config.hosts[0])
+    elif spec.slurm:
+        config.in_allocation, config.scheduler, config.scheduler_settings = True, "slurm", spec.slurm.model_dump()
 
 
 def stored(paths: RunPaths, workers: int | None) -> RunConfig:
@@ -118,14 +129,17 @@ def stored(paths: RunPaths, workers: int | None) -> RunConfig:
     config = RunConfig.from_json(paths.config.read_bytes())
     if config.external:
         raise UsageError(f"{config.name} was started by `tflaunch worker`. The same commands continue it.")
+    if config.in_allocation and not config.scheduler and not slurm.in_allocation():
+        raise UsageError(f"{config.name} ran in a Slurm allocation. Get one, as with salloc, and restart it there.")
     _check_files(config)
     return replace(config, workers=workers or config.workers)
 
 
 def _check_files(config: RunConfig) -> None:
     script = config.script if config.project == os.getcwd() else os.path.join(config.project, config.script)
+    here = (host.python for host in config.hosts if host.is_local or config.in_allocation)
     if config.script != ALLREDUCE_PROGRAM:
-        interpreter.check_script(script, next((host.python for host in config.hosts if host.is_local), sys.executable))
+        interpreter.check_script(script, next(here, sys.executable))
     if config.has_remote_hosts:
         from tflaunch.transports import shipment
 

@@ -13,6 +13,7 @@ class Limits:
     max_restarts: int | None = None  # None allows any number, while attempts make progress
     hang_timeout: float | None = None
     min_workers: int | None = None
+    hosts_are_replaced: bool = False  # by another system, which also decides how often and how long to try
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,7 @@ class Turn:
         self.record_fault(fault)
         progressed = state.step > state.furthest_step
         state.furthest_step = max(state.furthest_step, state.step)
-        state.barren = 1 if progressed else state.barren + 1
+        state.barren = 1 if progressed else state.barren + (not (free and state.limits.hosts_are_replaced))
         same = not progressed and fault.signature is not None and fault.signature == state.signature
         state.signature, state.repeats = fault.signature, state.repeats + 1 if same else 1
         sets_aside = fault.retry and fault.host is not None and self.strike(fault.host)

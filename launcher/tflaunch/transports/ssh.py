@@ -15,7 +15,7 @@ from tflaunch.spec.hosts import split_target
 from tflaunch.transports.link import Loss, Route
 
 _PACKAGE = Path(__file__).parents[1]
-_STAYS_HERE = ("cli", "ui", "verify", "doctor", "supervisor", "transports", "_examples")
+_TRAVELS = ("agent", "worker", "store", "spec")  # with the modules beside them
 # ssh takes the first value of an option, so these two lists go before and after the user's.
 _FIXED = ("BatchMode=yes", "RequestTTY=no", "RemoteCommand=none", "ControlMaster=no")
 _DEFAULTS = ("ConnectTimeout=8", "ClearAllForwardings=yes", "ForwardX11=no")
@@ -75,7 +75,7 @@ def library() -> tuple[str, bytes]:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for path in sorted(_PACKAGE.rglob("*.py")):
-            if path.relative_to(_PACKAGE).parts[0] not in _STAYS_HERE:
+            if path.parent == _PACKAGE or path.relative_to(_PACKAGE).parts[0] in _TRAVELS:
                 archive.writestr(
                     zipfile.ZipInfo(str(path.relative_to(_PACKAGE.parent))), path.read_bytes(), zipfile.ZIP_DEFLATED
                 )

@@ -81,6 +81,10 @@ class _View:
                         self._screen.say(event["message"])
                     else:
                         self._screen.say(f"warning: {event['message']}", "yellow")
+                case "queued":
+                    self._drain()
+                    self._waiting_for = event["message"]
+                    self._screen.say(event["message"], "yellow")
                 case "failure":
                     self._drain()
                     self._failure(event["message"], event["detail"])

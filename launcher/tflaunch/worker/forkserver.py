@@ -16,6 +16,7 @@ from tflaunch.protocol import Message, encode
 from tflaunch.worker import warm
 
 _PR_SET_PDEATHSIG = 1
+_CAUGHT = (signal.SIGCHLD, signal.SIGTERM)  # the workers would die with the server, before their checkpoint
 
 
 def main() -> None:
@@ -49,7 +50,8 @@ def _serve(requests: socket.socket, replies: int) -> tuple[Message, list[int], i
     wake, wakeup = os.pipe()
     os.set_blocking(wakeup, False)
     signal.set_wakeup_fd(wakeup)
-    signal.signal(signal.SIGCHLD, lambda *_: None)
+    for number in _CAUGHT:
+        signal.signal(number, lambda *_: None)
     try:
         os.write(replies, encode({"type": "ready"}))
         while True:
@@ -69,7 +71,8 @@ def _serve(requests: socket.socket, replies: int) -> tuple[Message, list[int], i
                 children[pid] = {"attempt": request["attempt"], "rank": request["rank"]}
                 os.write(replies, encode({"type": "started", "pid": pid, **children[pid]}))
     finally:
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for number in _CAUGHT:
+            signal.signal(number, signal.SIG_DFL)
         signal.set_wakeup_fd(-1)
         os.close(wake)
         os.close(wakeup)
