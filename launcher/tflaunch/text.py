@@ -15,8 +15,9 @@ def printable(text: str) -> str:
 
 
 def mask(text: str, secrets: Iterable[str]) -> str:
-    """An exception can quote a value of --env."""
-    for secret in sorted(secrets, key=len, reverse=True):
+    """An exception can quote a value of --env, and a summary keeps only that exception's first line."""
+    pieces = {piece for secret in secrets for piece in (secret, *map(str.strip, secret.splitlines()))}
+    for secret in sorted(pieces, key=len, reverse=True):
         if len(secret) >= MIN_SECRET_LENGTH:
             text = text.replace(secret, "***")
     return text
