@@ -105,6 +105,9 @@ class Summary:
         self.seed, self.raw = event["seed"], event["raw"]
 
     def _on_supervisor(self, event: Event) -> None:
+        if event.get("takeover"):  # of a job that has gone on elsewhere
+            self.supervisor_pid = event["pid"]
+            return
         self.supervisor_pid, self.state, self.message = event["pid"], "starting", ""
         self.notices, self.workers = [], []
         if event.get("fresh"):
