@@ -72,7 +72,13 @@ class ControlPlane:
         )
         until(self._is_ready)
         common = {"kubeconfig": self.write_kubeconfig(self.folder / "admin", "admin"), "secure_port": 0}
-        self._daemon("kube-controller-manager", **common, leader_elect="false", controllers=CONTROLLERS)
+        self._daemon(
+            "kube-controller-manager",
+            **common,
+            leader_elect="false",
+            controllers=CONTROLLERS,
+            pvclaimbinder_sync_period="1s",
+        )
         self._daemon("kube-scheduler", **common, leader_elect="false")
 
     def _daemon(self, program, **options):
@@ -139,8 +145,6 @@ class Namespace:
             self.name,
             spec={"capacity": size, "accessModes": modes, "hostPath": {"path": "/unused"}},
         )
-        # A claim that comes before its volume is available waits 15 s for the next round.
-        until(lambda: b'"Available"' in plane.request("GET", f"/api/v1/persistentvolumes/{self.name}"))
         claim = {"accessModes": modes, "resources": {"requests": size}, "volumeName": self.name}
         self.create("persistentvolumeclaims", "checkpoints", spec=claim)
         until(lambda: self.list("serviceaccounts"))

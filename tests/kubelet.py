@@ -174,6 +174,7 @@ class Kubelet:
         self.namespace, self.folder, self.project = namespace, folder, project
         self.volume, self.hosts, self.network = folder / "volume", folder / "hosts", f"tfl{secrets.token_hex(3)}"
         self.containers, self.image_env = {}, {}
+        self.held = set()  # ranks whose end is not reported yet
         self._closing, self._error = threading.Event(), None
 
     def __enter__(self):
@@ -242,6 +243,8 @@ class Kubelet:
                 container.process.terminate()
             if grace is not None and time.monotonic() > container.signalled + grace:
                 container.kill()
+        elif container and container.rank in self.held:
+            return
         elif container and not container.reported:
             container.reported = True
             self._report(pod, "Failed" if container.code else "Succeeded", terminated=container.ending())

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 
+import numpy as np
 import pytest
 import yaml
 
@@ -112,6 +113,7 @@ def test_a_refusal_leaves_nothing_behind(lab, namespace):
         assert not namespace.objects() and not list(lab.home.glob("runs/*")) and "Traceback" not in output
         return output
 
+    assert "Kubernetes would accept the job" in lab.run("doctor")
     namespace.create("resourcequotas", "no-jobs", spec={"hard": {"count/jobs.batch": "0"}})
     until(lambda: namespace.call("GET", "resourcequotas/no-jobs")["status"].get("used"))
     assert "exceeded quota: no-jobs" in refusal("--env", f"A={SECRET}")
@@ -173,7 +175,7 @@ def test_arguments_and_secrets_arrive_as_given(lab, namespace, kubelet):
 def test_a_script_error_fails_the_job_once_and_restart_continues(lab, namespace, kubelet):
     lab.write("broken.py", "import os\nraise ValueError('bad ' + os.environ['TOKEN'])")
     output = lab.run("up", "-n", 2, "--max-restarts", 0, "--env", f"TOKEN={SECRET}", "broken.py", code=1)
-    assert "ValueError: bad ***" in output
+    assert output.count("failed: ValueError: bad ***") == 1, output
     assert [failure["kind"] for failure in lab.status()["failures"]] == ["exception"]
     (job,) = namespace.list("jobs")
     assert {one["reason"] for one in job["status"]["conditions"]} == {"PodFailurePolicy"}
@@ -230,7 +232,10 @@ def test_the_job_outlives_its_watcher_and_an_outage(lab, namespace, kubelet, tmp
     size = len(log(lab, 0, 1))
     until(lambda: len(log(lab, 0, 1)) > size)
     kill_watcher(lab)
+    kubelet.held.add(0)  # Kubernetes would delete a slower rank 1, with its log
     (kubelet.volume / "go").touch()
+    until(lambda: namespace.list("jobs")[0]["status"].get("succeeded"))
+    kubelet.held.clear()
     until(lambda: namespace.list("jobs")[0]["status"].get("completionTime"))
     assert lab.status()["state"] == "succeeded"
     for rank in (0, 1):
@@ -255,7 +260,7 @@ def test_ctrl_c_waits_for_the_pods_and_deletes_the_objects(lab, namespace, kubel
 
 @pytest.mark.slow
 def test_training_loses_a_pod_and_ends_with_the_single_process_weights(lab, namespace, kubelet):
-    kubelet.image_env.clear()
+    del kubelet.image_env["TFLAUNCH_COLD_START"]
     script = lab.copy("trainer.py")
     viewer = lab.start("up", "-n", 2, "--max-restarts", 0, "--checkpoint-every", "3steps", script, "0:*:55:hold")
     lab.wait_for("checkpoint", lambda event: event["step"] == 54)
@@ -263,6 +268,10 @@ def test_training_loses_a_pod_and_ends_with_the_single_process_weights(lab, name
     lab.finish(viewer)
     assert (lab.status()["resumed_from"], len(kubelet.containers)) == (54, 3)
     lab.python(script)
+
+    def weights(path):
+        return {key: value for key, value in np.load(path).items() if key.startswith("weight")}
+
     for rank in (0, 1):
         (result,) = kubelet.folder.glob(f"*/app/result-{rank}.npz")
-        assert largest_gap(result, lab.project / "result-0.npz") < 1e-5
+        assert largest_gap(weights(result), weights(lab.project / "result-0.npz")) < 1e-5

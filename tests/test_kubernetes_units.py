@@ -103,6 +103,7 @@ def test_a_watcher_killed_at_any_byte_loses_and_doubles_nothing(tmp_path):
     lines = [
         ("01", "waiting"),
         ("01.5", event("attempt", attempt=0, restart=False, hosts=["job-0.job"])),
+        ("01.5", "tflaunch: attempt 0 of job begins"),
         ("01.5", event("log", attempt=0, rank=0)),
         ("01.5", "same"),
         ("01.5", "same"),

@@ -5,6 +5,8 @@ from __future__ import annotations
 import base64
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from tflaunch import text
@@ -26,12 +28,6 @@ WATCHER = "tflaunch.kubernetes"
 def describe(config: RunConfig, env: dict[str, str]) -> str:
     import yaml
 
-    name = config.name or next(runs.free_names(config.script, runs.runs_folder()))
-    config = replace(config, name=name, token=config.token or "0" * 8)
-    objects = manifests.build(config, env, manifests.object_name(config, 0), config.scheduler_settings.get("namespace"))
-    for secret in (one for one in objects if "stringData" in one):
-        secret["stringData"] = dict.fromkeys(env, "***")
-
     class Dumper(yaml.SafeDumper):
         def ignore_aliases(self, data: object) -> bool:
             return True
@@ -42,33 +38,36 @@ def describe(config: RunConfig, env: dict[str, str]) -> str:
             return self.represent_scalar("tag:yaml.org,2002:str", value, None if plain else '"')
 
     Dumper.add_representer(str, Dumper.represent_text)
+    objects = _draft(config, env, config.scheduler_settings.get("namespace"))
     return yaml.dump_all(objects, Dumper=Dumper, sort_keys=False, width=2**20)
 
 
+def check(config: RunConfig, env: dict[str, str]) -> str:
+    with _refusals(env):
+        kubectl = _pin(config)
+        kubectl.create(_draft(config, env, kubectl.namespace), "--dry-run=server")
+    return "Kubernetes would accept the job"
+
+
 def submit(paths: RunPaths, config: RunConfig, env: dict[str, str], lock: int, *, fresh: bool) -> None:
-    previous, summary, settings = Launch.load(paths), _summary(paths), config.scheduler_settings
+    previous, summary = Launch.load(paths), _summary(paths)
     number = previous.number + 1 if previous else 0
     name = manifests.object_name(config, number)
-    kinds = [one["kind"].lower() for one in manifests.build(config, env, name, None)]
     first_attempt = summary.attempt + 1 if summary.launched else 0
     if previous and previous.generation == config.generation:
         first_attempt = previous.first_attempt
-    try:
-        kubectl = previous.kubectl if previous else Kubectl.pin(settings.get("context"), settings.get("namespace"))
+    manifests.check(config, env)
+    with _refusals(env):
+        kubectl = previous.kubectl if previous else _pin(config)
         objects = manifests.build(config, env, name, kubectl.namespace)
-        request = json.dumps({"apiVersion": "v1", "kind": "List", "items": objects}).encode()
-        # kubectl goes on past an object that is refused, and the Job must not start without the others.
-        kubectl.run("create", "--filename=-", "--dry-run=server", stdin=request)
-        if previous:
+        if previous:  # first, since its objects count against a quota
             previous.delete()
+        # kubectl goes on past an object that is refused, and the Job must not start without the others.
+        kubectl.create(objects, "--dry-run=server")
+        kinds = [one["kind"].lower() for one in objects]
         launch = Launch(kubectl, number, name, kinds, config.workers or 1, config.generation, first_attempt)
         launch.save(paths)
-        _create(launch, request)
-    except KubectlError as error:
-        encoded = [base64.b64encode(value.encode()).decode() for value in env.values()]
-        escaped = [json.dumps(value, ensure_ascii=False)[1:-1] for value in env.values()]
-        reason = text.mask(str(error), [*env.values(), *encoded, *escaped])
-        raise UsageError(f"cannot start the job on Kubernetes: {reason}") from None
+        _create(launch, objects)
     spawn.detach(paths, lock, WATCHER, ["--fresh"] if fresh else [])
 
 
@@ -100,10 +99,32 @@ def stop(paths: RunPaths, *, force: bool) -> None:
         raise UsageError(f"cannot delete the job {launch.name}: {error}\n{outlook}.") from None
 
 
-def _create(launch: Launch, request: bytes) -> None:
-    """Unlike `apply`, `create` keeps no copy of the Secret in an annotation."""
+def _pin(config: RunConfig) -> Kubectl:
+    return Kubectl.pin(config.scheduler_settings.get("context"), config.scheduler_settings.get("namespace"))
+
+
+def _draft(config: RunConfig, env: dict[str, str], namespace: str | None) -> list[manifests.Object]:
+    """For a run that does not exist yet."""
+    manifests.check(config, env)
+    name = config.name or next(runs.free_names(config.script, runs.runs_folder()))
+    config = replace(config, name=name, token="0" * 8)
+    return manifests.build(config, dict.fromkeys(env, "***"), manifests.object_name(config, 0), namespace)
+
+
+@contextmanager
+def _refusals(env: dict[str, str]) -> Iterator[None]:
     try:
-        launch.kubectl.run("create", "--filename=-", stdin=request)
+        yield
+    except KubectlError as error:
+        encoded = [base64.b64encode(os.fsencode(value)).decode() for value in env.values()]
+        escaped = [json.dumps(value, ensure_ascii=False)[1:-1] for value in env.values()]
+        reason = text.mask(str(error), [*env.values(), *encoded, *escaped])
+        raise UsageError(f"cannot start the job on Kubernetes: {reason}") from None
+
+
+def _create(launch: Launch, objects: list[manifests.Object]) -> None:
+    try:
+        launch.kubectl.create(objects)
     except KubectlError as error:
         try:
             launch.delete()

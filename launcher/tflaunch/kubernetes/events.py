@@ -6,9 +6,10 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from tflaunch.protocol import EVENT_MARK
 from tflaunch.store.summary import ENDED, Event
 
-MARKER = b"tflaunch-event "
+MARKER = EVENT_MARK.encode()
 
 Check = Callable[[Any], bool]
 
@@ -88,6 +89,13 @@ def parse(line: bytes) -> Event | None:
         return None
     is_valid = _ANY(event) and _SHAPES[event["type"]](event) and "self" not in event
     return event if is_valid and ("training_time" in event or not event.get("samples")) else None
+
+
+def is_echoed(event: Event) -> bool:
+    """Whether rank 0 also says it in words, for those who read the pod's log."""
+    return event["type"] in ("attempt", "resumed", "notice", "failure") or (
+        event["type"] == "state" and event["state"] in ENDED
+    )
 
 
 def ranks(event: Event) -> list[int]:

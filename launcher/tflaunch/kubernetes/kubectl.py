@@ -76,6 +76,11 @@ class Kubectl:
             raise KubectlError("\n".join(dict.fromkeys(lines)) or f"kubectl ended with code {process.returncode}")
         return output
 
+    def create(self, objects: list[dict[str, Any]], *options: str) -> None:
+        """Unlike `apply`, `create` keeps no copy of a Secret in an annotation."""
+        request = {"apiVersion": "v1", "kind": "List", "items": objects}
+        self.run("create", "--filename=-", *options, stdin=json.dumps(request).encode())
+
     def read(self, *args: str) -> dict[str, Any]:
         try:
             return json.loads(self.run(*args, "--output=json"))

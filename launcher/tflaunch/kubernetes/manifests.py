@@ -39,7 +39,6 @@ def volume_folder(config: RunConfig) -> str:
 
 def build(config: RunConfig, env: dict[str, str], name: str, namespace: str | None) -> list[Object]:
     """The Job comes last, so that no pod starts before its Secret and its policy exist."""
-    _check(config, env)
     own = {LABEL: name}
     labels = {"app.kubernetes.io/managed-by": "tflaunch", **own}
     metadata = {"name": name, **({"namespace": namespace} if namespace else {}), "labels": labels}
@@ -67,7 +66,7 @@ def build(config: RunConfig, env: dict[str, str], name: str, namespace: str | No
     ]
 
 
-def _check(config: RunConfig, env: dict[str, str]) -> None:
+def check(config: RunConfig, env: dict[str, str]) -> None:
     for key, what in (("image", "the image that holds your code"), ("volume_claim", "a claim for the checkpoints")):
         if not config.scheduler_settings.get(key):
             raise UsageError(f'the spec has no "{key}" under "kubernetes". Add it, and name {what}.')

@@ -29,6 +29,7 @@ class Cursor:
     place: list[int] = field(default_factory=lambda: [0, 0])  # the last line's time in ns, and how many had that time
     attempt: int | None = None
     size: int = 0  # of the log file
+    echo_due: bool = False
     complete: bool = False
     loss_told: bool = False
 
@@ -86,10 +87,14 @@ class Output:
             return
         line = line[stamp.end() :]
         if (event := events.parse(line)) is None:
-            self._unwritten += line
+            if self.cursor.echo_due and line.startswith(b"tflaunch: "):  # the view would show it twice
+                self.cursor.echo_due = False
+            else:
+                self._unwritten += line
             return
         self._write()
         if event["type"] != "log":
+            self.cursor.echo_due |= events.is_echoed(event)
             self._on_event(event, self.cursor)
             return
         self.cursor.attempt, self.cursor.size = event["attempt"] + self._launch.first_attempt, 0
