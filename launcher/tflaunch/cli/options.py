@@ -49,6 +49,7 @@ Env = Annotated[
 MaxRestarts = Annotated[
     int | None, typer.Option(min=0, help="Automatic restarts allowed. Default: any number, while they make progress.")
 ]
+MinWorkers = Annotated[int | None, typer.Option(min=1, help="Go on with this few workers when hosts are lost.")]
 HangTimeout = Annotated[
     str | None,
     typer.Option(

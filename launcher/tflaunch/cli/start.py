@@ -22,9 +22,7 @@ def up(
     detach: options.Detach = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan and start nothing.")] = False,
     max_restarts: options.MaxRestarts = None,
-    min_workers: Annotated[
-        int | None, typer.Option(min=1, help="Go on with this few workers when hosts are lost.")
-    ] = None,
+    min_workers: options.MinWorkers = None,
     hang_timeout: options.HangTimeout = None,
     checkpoint_every: options.CheckpointEvery = None,
     seed: options.Seed = None,

@@ -11,7 +11,7 @@ from functools import partial
 from tflaunch.external import record as records
 from tflaunch.external.cluster import Cluster
 from tflaunch.external.door import Door, Line, identity
-from tflaunch.external.member import Member
+from tflaunch.external.member import PORT_TIME, Member
 from tflaunch.external.output import Output
 from tflaunch.protocol import JOURNALED, Message
 from tflaunch.spec.config import RunConfig
@@ -92,7 +92,7 @@ class Leader(Supervisor):
         try:
             self.door = self.door or Door(self.context.poller, self.cluster.address(0)[1], welcome, self._let_in)
         except OSError as error:
-            if not self.state.ranks:  # later, it is the last worker, which has not quite gone
+            if self.now - self.state.waiting_since > PORT_TIME:
                 self.events.append(
                     {"type": "abort", "message": f"cannot listen on {self.cluster.own}: {error.strerror}"}
                 )

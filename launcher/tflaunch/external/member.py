@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -12,6 +13,7 @@ from tflaunch.spec import placement
 from tflaunch.supervisor import launches
 from tflaunch.supervisor.connection import Connection, Context
 
+PORT_TIME = 8.0  # the worker of a killed predecessor on this machine may hold the port for a few seconds
 _PASSED_ON = ("tell", "stack", "clear", "ping")
 
 
@@ -21,18 +23,24 @@ class Member:
         self._order: Message | None = None
         self.ready: Message | None = None
         self.attempt: int | None = None  # while it has a worker
-        self.is_lost = False
+        self.is_lost = self._port_is_taken = False
+        self._ordered_at = 0.0
         self._agent = Connection(context, context.config.hosts[0], self._receive)
 
     def send(self, order: Message) -> None:
         if order["type"] == "launch":
-            self._order, self.attempt = order, order["attempt"]
-            port = self._cluster.address(self._cluster.rank)[1]
-            self._agent.send({"type": "reserve", "attempt": self.attempt, "count": 1, "range": [port, port]})
+            self._order, self.attempt, self._ordered_at = order, order["attempt"], time.monotonic()
+            self._reserve()
         elif order["type"] in _PASSED_ON:
             if order["type"] == "clear":
-                self._order = None
+                self._order, self._port_is_taken = None, False
             self._agent.send(order)
+            if self._port_is_taken:
+                self._reserve()
+
+    def _reserve(self) -> None:
+        port, self._port_is_taken = self._cluster.address(self._cluster.rank)[1], False
+        self._agent.send({"type": "reserve", "attempt": self.attempt, "count": 1, "range": [port, port]})
 
     def close(self, deadline: float = 0.0) -> None:
         self._agent.close()
@@ -57,6 +65,9 @@ class Member:
         elif type == "lost":
             self.attempt, self.is_lost = None, True
         elif type == "unusable" and message["reason"].startswith("ports:"):
+            if not self._order or time.monotonic() - self._ordered_at < PORT_TIME:
+                self._port_is_taken = bool(self._order)  # tried again with each ping
+                return
             message = {**message, "reason": "another program has its port"}
         self._emit(message)
 

@@ -152,7 +152,9 @@ class Fit:
         self.logs, self.state.batches = logs, batch + 1
         theirs(batch, logs)
         if self._agrees_every_batch:
+            began = time.monotonic()
             self._agree("the end of a batch")
+            self.stepper.waited_since = time.monotonic() - began
         self.state.cut_short = bool(self.model.stop_training)
         self._checkpoint(self.stepper.votes, epoch_end=False)
 

@@ -8,9 +8,11 @@ import shutil
 import sys
 import tempfile
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +24,13 @@ MADE = "mkdir"
 
 _writes: Counter[str] = Counter()
 _round = 0
+_began = 0.0
 _thread = threading.local()
 
 
 def install() -> None:
+    global _began
+    _began = time.time() - 0.05  # files are stamped by a coarser clock
     for name in ("mkdir", "makedirs"):
         _tolerate(os, name, MADE, FileExistsError)
     for name in ("remove", "unlink", "rmdir", "rename", "replace"):
@@ -64,7 +69,7 @@ def _tolerate(module: Any, name: str, action: str, error: type[OSError]) -> None
         if not path or getattr(_thread, "ours", False) or not is_user_file(caller("pathlib").f_code.co_filename):
             return original(*args, **kwargs)
         # `verify` must harm no file of the user's, and scripts clear their output folder when they start.
-        if run.settings.training.probe and (action != MADE or os.path.lexists(path)):
+        if run.settings.training.probe and (os.path.lexists(path) if action == MADE else not _publishes(path, args)):
             return None
         mark, me = _mark(action, path), f"{run.attempt} {run.rank}"
         with one_at_a_time(), _as_ours():
@@ -87,6 +92,15 @@ def _tolerate(module: Any, name: str, action: str, error: type[OSError]) -> None
     wrap(module, name, tolerant)
     if original in os.supports_dir_fd:
         os.supports_dir_fd.add(getattr(module, name))
+
+
+def _publishes(source: str, args: tuple[Any, ...]) -> bool:
+    """Whether a rename gives a free name to something just written, as the end of a safe download does."""
+    target = local_path(args[1]) if len(args) > 1 else None
+    with suppress(OSError):
+        if target and not os.path.lexists(target):
+            return all(path.lstat().st_ctime >= _began for path in chain([Path(source)], Path(source).rglob("*")))
+    return False
 
 
 @contextmanager

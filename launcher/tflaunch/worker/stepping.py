@@ -33,6 +33,7 @@ class Stepper:
         self.step = step
         self.needs_aligning = True
         self.votes = [0]
+        self.waited_since = 0.0  # for peers, since the last step
         self.last_fingerprint: list[int] | None = None
 
     def specs(self, feed: Feed) -> Any:
@@ -79,7 +80,8 @@ class Stepper:
         if prepares or not feed:
             run.reporter.stepped(logs)
         else:
-            run.reporter.stepped(logs, sum(batch.counts) if batch.counts else batch.rows, step.waited)
+            waited = step.waited and step.waited + self.waited_since
+            run.reporter.stepped(logs, sum(batch.counts) if batch.counts else batch.rows, waited)
         if checks and (step.count == 1 or step.count % guard.WEIGHTS_EVERY == 0):
             with run.reporter.doing("prepare"):
                 guard.compare_weights(model_state(step.model)["weights"])
