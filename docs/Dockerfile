@@ -12,5 +12,6 @@ RUN pip install --no-cache-dir /opt/tflaunch
 # The pods run as user 1000, and scripts write in their working folder.
 RUN useradd --uid 1000 trainer && install -d -o 1000 -g 1000 /app
 WORKDIR /app
+# List .venv, .git and anything private in a .dockerignore.
 COPY --chown=1000:1000 . .
 USER 1000

@@ -78,7 +78,7 @@ class Container:
             os.chown(folder, user["runAsUser"], user["fsGroup"])
         system = [path for path in ("/usr", "/bin", "/lib", "/lib64", "/etc") if os.path.exists(path)]
         mounts = [(path, path, "bind,ro") for path in (*system, ROOT, sys.prefix, sys.base_prefix)]
-        mounts += [(path, path, "rbind") for path in ("/dev", "/proc")]
+        mounts += [(path, path, "rbind") for path in ("/dev", "/proc", "/sys")]
         mounts += [(kubelet.volume, mount["mountPath"], "bind") for mount in container["volumeMounts"]]
         steps = [["hostname", spec["hostname"]]]
         for source, target, options in mounts:

@@ -258,6 +258,33 @@ def test_ctrl_c_waits_for_the_pods_and_deletes_the_objects(lab, namespace, kubel
     lab.assert_no_processes()
 
 
+def test_down_now_ends_a_stuck_pod_and_gives_up_on_a_lost_cluster(lab, namespace, kubelet, tmp_path):
+    lab.run("up", "--detach", "counter.py")
+    wait_for_counting(lab, 0, ranks=[0])
+    stuck = kubelet.running(0)
+    stuck.process.send_signal(signal.SIGSTOP)
+    assert "stopped" in lab.run("down", "--now")
+    assert (stuck.code, namespace.objects()) == (137, [])
+
+    lab.run("restart", "--detach")
+    namespace.plane.write_kubeconfig(tmp_path / "kubeconfig", "alice", server=f"https://127.0.0.1:{free_ports(1)[0]}")
+    assert "goes on trying" in lab.run("down", code=2)
+    assert "the job may still run" in lab.run("down", "--now") and len(namespace.objects()) == 3
+    namespace.plane.write_kubeconfig(tmp_path / "kubeconfig", "alice")
+    lab.run("down")
+    assert not namespace.objects()
+
+
+def test_the_job_fails_at_its_limit_of_killed_pods(lab, namespace, kubelet):
+    viewer = lab.start("up", "-n", 2, "counter.py")
+    wait_for_counting(lab, 0)
+    (job,) = namespace.list("jobs")
+    namespace.call("PATCH", f"jobs/{job['metadata']['name']}", {"spec": {"backoffLimit": 0}})
+    kubelet.running(0).kill("OOMKilled")
+    assert "BackoffLimitExceeded" in lab.finish(viewer, 1)
+    assert [(failure["rank"], failure["kind"]) for failure in lab.status()["failures"]] == [(0, "oom")]
+
+
 @pytest.mark.slow
 def test_training_loses_a_pod_and_ends_with_the_single_process_weights(lab, namespace, kubelet):
     del kubelet.image_env["TFLAUNCH_COLD_START"]

@@ -87,7 +87,7 @@ def look(paths: RunPaths) -> Event | None:
 
 
 def stop(paths: RunPaths, *, force: bool) -> None:
-    """The watcher has `force` from the request, and deletes the rest once the pods have checkpointed."""
+    """While the run is live only its Job goes. The watcher deletes the rest once the pods have checkpointed."""
     if (launch := Launch.load(paths)) is None:
         return
     unwatched = not _summary(paths).ended and not runs.is_supervised(paths) and look(paths)
@@ -95,7 +95,9 @@ def stop(paths: RunPaths, *, force: bool) -> None:
     try:
         launch.delete(*([] if ended or unwatched else ["job"]))
     except KubectlError as error:
-        outlook = "Try again" if ended else "tflaunch goes on trying in the background"
+        if force and not ended:  # the watcher ends the run, and says what may be left
+            return
+        outlook = "Try again" if ended else "tflaunch goes on trying in the background, until `down --now`"
         raise UsageError(f"cannot delete the job {launch.name}: {error}\n{outlook}.") from None
 
 

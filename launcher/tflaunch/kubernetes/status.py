@@ -79,15 +79,13 @@ class Pod:
         why = _words(ending) if ending.get("reason") in ("StartError", "ContainerCannotRun") else ending.get("reason")
         return f"pod {self.name} ended with code {self.exit_code}" + (f" ({why})" if why not in (None, "Error") else "")
 
-    def obstacle(self, warnings: Warnings) -> str | None:
+    def obstacle(self, warnings: Warnings) -> str:
         if self.ended:
-            return self.loss()
+            return f"waiting for Kubernetes to replace pod {self.name}"
         if self.leaving:
             return f"waiting for pod {self.name} to end"
         if unscheduled := condition(self.data, "PodScheduled", "False"):
             return f"pod {self.name} cannot be scheduled: {unscheduled.get('message') or unscheduled.get('reason')}"
-        if self.has_output:
-            return None
         waiting = self.state.get("waiting", {})
         if waiting.get("reason") not in (None, "ContainerCreating", "PodInitializing"):
             return f"pod {self.name} cannot start: {_words(waiting)}"
@@ -133,7 +131,7 @@ class Status:
         stuck = [pod for pod in latest.values() if (pod.ended and pod.loss()) or pod.leaving or not pod.has_output]
         if stuck:
             # Only one pod's events are fetched, so a pod that gives its reason by itself goes first.
-            reasons = [pod.obstacle(lambda _: []) or "" for pod in stuck]
+            reasons = [pod.obstacle(lambda _: []) for pod in stuck]
             reason = next((one for one in reasons if not one.startswith("waiting")), None)
             more = f" (and {len(stuck) - 1} more)" if len(stuck) > 1 else ""
             return f"{reason or stuck[0].obstacle(warnings)}{more}"

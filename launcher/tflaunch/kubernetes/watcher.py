@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import time
 from contextlib import suppress
@@ -21,10 +22,13 @@ from tflaunch.store.paths import RunPaths
 TICK = 0.1
 FASTEST_POLL = 0.5
 SLOWEST_POLL = 10.0
+PODS_PER_SECOND = 100  # a poll lists every pod
+SAVE_INTERVAL = 1.0
 CATCH_UP_TIME = 15.0
 ENDING_TIME = GRACE + 30.0  # a pod on a dead node never ends
 FORCED_ENDING_TIME = 10.0
 DELETED = "its Job was deleted by someone else"
+ABANDONED = "the cluster could not be reached, so the job may still run. Repeat `tflaunch down` when it can be"
 
 
 class Watcher:
@@ -39,7 +43,7 @@ class Watcher:
         )
         self.status: Status | None = None  # None while the cluster does not answer
         self.outcome: tuple[str, str] | None = None
-        self.pause, self.next_poll = FASTEST_POLL, 0.0
+        self.pause, self.polled_at, self.saved_at = FASTEST_POLL, -math.inf, -math.inf
         self.ending_since: float | None = None
         self.outage = False
 
@@ -66,7 +70,7 @@ class Watcher:
 
     def _turn(self) -> None:
         self._take_requests()
-        polled = time.monotonic() >= self.next_poll
+        polled = time.monotonic() - self.polled_at >= max(self.pause, self.launch.workers / PODS_PER_SECOND)
         if polled:
             self._poll()
             self._explain()
@@ -75,19 +79,17 @@ class Watcher:
         if polled:
             self._enforce_stop()
         if self.streams.pump(TICK):
-            self._hurry()
-        self.relay.save()
-
-    def _hurry(self) -> None:
-        self.next_poll = min(self.next_poll, self.next_poll - self.pause + FASTEST_POLL)
-        self.pause = FASTEST_POLL
+            self.pause = FASTEST_POLL
+        if time.monotonic() - self.saved_at >= SAVE_INTERVAL:
+            self.saved_at = time.monotonic()
+            self.relay.save()
 
     def _take_requests(self) -> None:
         for request in runs.take_requests(self.paths):
             if request["type"] == "stop":
                 self.memory.stop, self.memory.force = "", self.memory.force or bool(request.get("force"))
                 self.relay.save()
-                self._hurry()
+                self.pause = FASTEST_POLL
 
     def _poll(self) -> None:
         """Often after a change, and seldom while nothing happens."""
@@ -107,7 +109,7 @@ class Watcher:
         self.outage = self.status is None
         slowest = 2 * FASTEST_POLL if self.status and self._is_ending() else SLOWEST_POLL
         self.pause = min(slowest, self.pause * 1.5) if self.status == before else FASTEST_POLL
-        self.next_poll = time.monotonic() + self.pause
+        self.polled_at = time.monotonic()
 
     def _is_ending(self) -> bool:
         return bool(self.outcome or self.memory.verdict) or self.memory.stop is not None
@@ -144,13 +146,18 @@ class Watcher:
                 self.launch.delete("job")
             elif running and (self.memory.force or not all(pod.leaving for pod in running)):
                 hurry = ["--now"] if self.memory.force else []
-                self.launch.kubectl.run("delete", "pods", self.launch.selector, "--wait=false", *hurry)
+                self.launch.kubectl.run(
+                    "delete", "pods", self.launch.selector, "--wait=false", "--ignore-not-found", *hurry
+                )
         except KubectlError as error:
             self._notice(f"cannot stop the job, and will keep trying: {error}")
 
     def _finish(self) -> bool:
         """End the run once the Job's fate is known, its pods have ended and their output is in."""
         status = self.status
+        if self.outage and self.memory.force:
+            self.relay.record("state", state="stopped", message=ABANDONED)
+            return True
         if not status or (status.job and not self.outcome):
             return False
         self.ending_since = self.ending_since or time.monotonic()
