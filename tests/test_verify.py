@@ -6,6 +6,12 @@ CNN = """
     import shutil
     shutil.rmtree("out")
     os.makedirs("out")
+    os.rename("out", "old")
+    for name in ("download", "out/log.csv"):
+        if name != "download" or not os.path.exists(name):
+            open("part", "w").close()
+            os.replace("part", name)
+    open("download").close()
     images = np.random.default_rng(0).random((150, 16, 16, 3), "float32")
     model = keras.Sequential([
         keras.Input((16, 16, 3)), keras.layers.Conv2D(16, 3), keras.layers.BatchNormalization(), keras.layers.ReLU(),
