@@ -47,9 +47,9 @@ def fashion_split(split, count):
         return images, np.frombuffer(file.read(8 + count), "uint8", offset=8)
 
 
-def write_fashion(folder, count):
+def write_fashion(folder, train, test):
     folder.mkdir()
-    for split in ("train", "t10k"):
+    for split, count in (("train", train), ("t10k", test)):
         images, labels = fashion_split(split, count)
         (folder / f"{split}-images-idx3-ubyte").write_bytes(idx(images))
         (folder / f"{split}-labels-idx1-ubyte").write_bytes(idx(labels))

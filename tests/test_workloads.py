@@ -1,11 +1,17 @@
-"""Each workload on real data: on two workers of which one is killed, and under `verify`."""
+"""Each workload on real data: on two workers of which one is killed, and under `verify`.
+
+To save time, three of them must reach their accuracy floor from only a part of the training data.
+"""
 
 import csv
 import json
 import os
 import re
 import signal
+import tarfile
 import zipfile
+from hashlib import sha256
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -57,25 +63,27 @@ def logged(folder, tag):
 
 
 def test_mnist_cnn(lab):
-    output = train_and_kill(lab, "mnist_cnn.py", "--data", samples.fashion(), "--epochs", 1, rank=1, after=50)
-    assert accuracy(output) >= 0.80 and lab.status()["step"] == 469
+    data = samples.write_fashion(lab.project / "idx", 25_000, 10_000)
+    output = train_and_kill(lab, "mnist_cnn.py", "--data", data, "--epochs", 1, rank=1, after=20)
+    assert accuracy(output) >= 0.80 and lab.status()["step"] == 196
 
 
 def test_imdb(lab):
-    data = samples.shared("imdb-subset.csv.gz")
-    output = train_and_kill(lab, "imdb.py", "--data", data, "--epochs", 10, rank=0, after=250)
-    assert accuracy(output) >= 0.70 and lab.status()["step"] == 2000
+    data = samples.write_reviews(lab.project / "reviews.csv", 3000)
+    output = train_and_kill(lab, "imdb.py", "--data", data, "--epochs", 10, rank=0, after=100)
+    assert accuracy(output) >= 0.70 and lab.status()["step"] == 750
     vocabulary = (lab.folder() / "vocabulary.txt").read_text().splitlines()
     assert (len(vocabulary), vocabulary[:3]) == (10_000, ["[PAD]", "[UNK]", "the"])
 
 
 def test_cifar10(lab):
-    data = samples.write_photos("cifar10", lab.project / "photos")
-    lab.env.update(CIFAR10_NUM_CORES="1", CIFAR10_PATH_SAVED_MODELS="models", CIFAR10_PATH_TENSORBOARD_LOGS="logs")
-    output = train_and_kill(lab, "cifar10.py", "--data", data, "--epochs", 4, rank=1, after=320)
-    assert accuracy(output) >= 0.25 and lab.status()["step"] == 4 * 313
+    data = samples.write_photos("cifar10", lab.project / "photos", train=320, test=100)
+    lab.env.update(CIFAR10_NUM_GPUS="0", CIFAR10_NUM_CORES="1", CIFAR10_BATCHSIZE="40")
+    lab.env.update(CIFAR10_PATH_SAVED_MODELS="models", CIFAR10_PATH_TENSORBOARD_LOGS="logs")
+    output = train_and_kill(lab, "cifar10.py", "--data", data, "--epochs", 4, rank=1, after=90)
+    assert accuracy(output) >= 0.25 and lab.status()["step"] == 320
     (model,), (logs,) = (list((lab.project / name).iterdir()) for name in ("models", "logs"))
-    assert re.fullmatch(r"cifar10_gpus0_cores1_batch32_\d{8}-\d{6}", logs.name) and model.stem == logs.name
+    assert re.fullmatch(r"cifar10_gpus0_cores1_batch40_\d{8}-\d{6}", logs.name) and model.stem == logs.name
     assert zipfile.is_zipfile(model) and re.search(rf"Saved .*{model.name}\n.*duration_seconds=\d+\.\d", output)
     assert logged(logs / "train", "epoch_loss") == [0, 1, 2, 3]
 
@@ -125,7 +133,9 @@ def test_mnist_serving_exports_the_model_that_it_trained(lab):
 
 def test_mnist_serving_logs_to_clearml_under_plain_python(lab, tmp_path):
     lab.env.update(CLEARML_OFFLINE_MODE="1", CLEARML_CACHE_DIR=str(tmp_path / "clearml"), HOME=str(tmp_path))
-    data = samples.write_fashion(lab.project / "idx", 300)
+    # When ClearML forks its reporter, its look at the git repository can hang, and `close` then waits 300 s.
+    (tmp_path / "clearml.conf").write_text("sdk.development.report_use_subprocess: false")
+    data = samples.write_fashion(lab.project / "idx", 300, 100)
     args = ("--data", data, "--epochs", 2, "--class-names", CLOTHES, "--clearml")
     output = lab.python(WORKLOADS / "mnist_serving.py", *args)
     (record,) = tmp_path.glob("clearml/**/task.json")
@@ -135,7 +145,11 @@ def test_mnist_serving_logs_to_clearml_under_plain_python(lab, tmp_path):
     assert (
         task["configuration"]["config.pbtxt"]["value"] == (lab.project / "output/models/mnist/config.pbtxt").read_text()
     )
-    assert [model["init"]["name"] for model in task["offline_output_models"]] == ["mnist"]
+    (model,) = task["execution"]["artifacts"]
+    assert (model["key"], model["hash"]) == (
+        "model",
+        sha256((lab.project / "output/best.keras").read_bytes()).hexdigest(),
+    )
     events = [
         event for line in record.with_name("metrics.jsonl").read_text().splitlines() for event in json.loads(line)
     ]
@@ -167,10 +181,6 @@ def flowers(tmp_path_factory):
     made.close()
 
 
-def tiny_flowers(flowers):
-    return "--data", flowers / "few-shards", "--backbone", flowers / "tiny.keras"
-
-
 PREDICT = """
     import json, sys
     from pathlib import Path
@@ -190,8 +200,17 @@ PREDICT = """
 def test_each_id_of_the_submission_is_beside_its_own_prediction(lab, flowers):
     assert len(list(flowers.glob("few-shards/test/*.tfrec"))) == 5
     folders = [lab.home / f"runs/on-{workers}" for workers in (1, 2, 3)]
+    args = (
+        "--data",
+        flowers / "few-shards",
+        "--backbone",
+        flowers / "tiny.keras",
+        "--epochs",
+        2,
+        "--learning-rate",
+        0.003,
+    )
     for workers, folder in enumerate(folders, start=1):
-        args = (*tiny_flowers(flowers), "--epochs", 2, "--learning-rate", 0.003)
         lab.run("up", "--workers", workers, "--name", folder.name, WORKLOADS / "flowers.py", *args)
     # Each photo alone, from its own file, through the model that the run saved.
     models = [folder / "flowers.keras" for folder in folders]
@@ -232,12 +251,21 @@ def test_flowers_learn_from_a_pretrained_backbone(shared_lab, flowers):
 def test_verify_passes(lab, request, name):
     """Over a full batch and an uneven one."""
     data = lab.project / "data"
+
+    def public_flowers():
+        """With no --data, as if the archive had been downloaded."""
+        folder, cache = request.getfixturevalue("flowers"), Path(lab.env["KERAS_HOME"], "datasets")
+        cache.mkdir(parents=True)
+        with tarfile.open(cache / "flower_photos.tgz", "w:gz") as archive:
+            archive.add(folder / "few/val", "flower_photos")
+        return "--backbone", folder / "tiny.keras"
+
     args = {
-        "mnist_cnn": lambda: ("--data", samples.write_fashion(data, 151)),
-        "mnist_serving": lambda: ("--data", samples.write_fashion(data, 151)),
+        "mnist_cnn": lambda: ("--data", samples.write_fashion(data, 151, 10)),
+        "mnist_serving": lambda: ("--data", samples.write_fashion(data, 151, 10)),
         "imdb": lambda: ("--data", samples.write_reviews(data, 51)),
         "cifar10": lambda: ("--data", samples.write_photos("cifar10", data, train=5, test=1), "--batch-size", 33),
-        "flowers": lambda: tiny_flowers(request.getfixturevalue("flowers")),
+        "flowers": public_flowers,
     }[name]()
     output = lab.run("verify", "--steps", 2, WORKLOADS / f"{name}.py", *args)
     assert "2 workers agree with one process over 2 steps" in output
@@ -247,7 +275,7 @@ FAULTS = """
     import shutil, sys
     from pathlib import Path
     sys.path.insert(0, sys.argv[1])
-    import flowers, make_shards, pytest
+    import cifar10, flowers, make_shards, pytest
     good = Path(sys.argv[2])
 
     def fails(words, *args):
@@ -271,11 +299,14 @@ FAULTS = """
     for shard in Path("shards/train").iterdir():
         shard.write_bytes(b"")
     fails("the shards are empty")
+    with pytest.raises(SystemExit, match="2"):
+        cifar10.use_devices(gpus=99, cores=None)
+    print("wanted: CIFAR10_NUM_GPUS is 99, but TensorFlow finds", file=sys.stderr)
 """
 
 
 @pytest.mark.xdist_group("flowers")
-def test_bad_shards_and_backbones_are_named_in_one_line(lab, flowers):
+def test_bad_shards_backbones_and_gpu_counts_are_named_in_one_line(lab, flowers):
     output = lab.python(lab.write("faults.py", FAULTS), WORKLOADS, flowers)
     pairs = re.findall(r"^error: (.*)\nwanted: (.*)$", output, re.MULTILINE)
-    assert len(pairs) == 7 and all(words in message for message, words in pairs), output
+    assert len(pairs) == 8 and all(words in message for message, words in pairs), output

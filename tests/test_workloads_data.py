@@ -39,7 +39,7 @@ def load(monkeypatch, tmp_path):
 @pytest.fixture(scope="module")
 def originals(tmp_path_factory):
     folder = tmp_path_factory.mktemp("originals")
-    samples.write_fashion(folder / "idx", 20)
+    samples.write_fashion(folder / "idx", 20, 20)
     samples.write_reviews(folder / "reviews.csv", 20)
     samples.write_photos("cifar10", folder / "cifar", train=2, test=1)
     return folder

@@ -6,6 +6,7 @@ import io
 import json
 import re
 import tarfile
+import unicodedata
 import zlib
 from collections import Counter
 from pathlib import Path
@@ -97,6 +98,7 @@ def load_data(path: Path | None, seed: int) -> tuple[Reviews, Reviews]:
 
 
 def words(text: str) -> list[str]:
+    text = unicodedata.normalize("NFC", text)
     return re.findall(r"\w+(?:'\w+)?", text.lower().replace("<br />", " ").replace("’", "'"))
 
 

@@ -43,7 +43,9 @@ def finish_task(task: Any, accuracy: float, config: str, model_file: str) -> Non
 
     task.get_logger().report_single_value("test_accuracy", accuracy)
     task.set_configuration_object("config.pbtxt", config_text=config)
-    OutputModel(task, name=NAME, framework="Keras").update_weights(model_file, auto_delete_file=False)
+    task.upload_artifact("model", Path(model_file), wait_on_upload=True)
+    if not task.is_offline():  # where ClearML 2.1 fails to register a model
+        OutputModel(task, name=NAME, framework="Keras").update_weights(model_file, auto_delete_file=False)
     task.close()
 
 
