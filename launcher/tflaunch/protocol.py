@@ -80,6 +80,7 @@ class WorkerSettings:
     secret_keys: list[str] = field(default_factory=list)  # variables whose values an error must not quote
     hide_accelerators: bool = False
     nccl: bool = False
+    history: tuple[int, float] = (0, 0.0)  # the run's failures so far, and its seconds
     trackers: dict[str, str] = field(default_factory=dict)  # the ids of the tasks that earlier attempts began
     training: Training = field(default_factory=Training)
 

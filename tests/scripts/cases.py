@@ -409,6 +409,19 @@ def compiled(options):
     )
 
 
+@case
+def xla_with_dropout():
+    """XLA draws other random values than TensorFlow's own kernels do, so it must run for each new shape too."""
+    model = net(layers.Dense(8, "tanh"), layers.Dropout(0.3))
+    return train(model, *data(75), compile={"jit_compile": True}), train(model, *data(71)), train(model, *data(69))
+
+
+@case
+def large_layers():
+    """Their gradients travel in several buckets."""
+    return train(net(*(layers.Dense(600, "tanh") for _ in range(3))), optimizer=keras.optimizers.SGD(0.002))
+
+
 # Layers
 
 

@@ -22,6 +22,8 @@ def worker_environment(base: dict[str, str], seed: int, raw: bool) -> dict[str, 
     env = {"MPLBACKEND": "Agg", "PYTHONUNBUFFERED": "1", **base}
     if not raw and not env.get("PYTHONHASHSEED", "").isdigit():
         env["PYTHONHASHSEED"] = str(seed)  # the order of a set of strings
+    if not raw:  # or XLA leaves a new shape to TensorFlow's kernels at first, which round and draw differently
+        env["TF_XLA_FLAGS"] = f"--tf_xla_enable_lazy_compilation=false {env.get('TF_XLA_FLAGS', '')}".strip()
     # A proxy variable stalls gRPC, even on localhost. The default of a second between connection tries slows a start.
     options = ["grpc.enable_http_proxy=0", "grpc.initial_reconnect_backoff_ms=100", env.get("TF_GRPC_DEFAULT_OPTIONS")]
     env["TF_GRPC_DEFAULT_OPTIONS"] = ",".join(filter(None, options))

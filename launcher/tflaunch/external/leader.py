@@ -167,6 +167,7 @@ class Leader(Supervisor):
         devices = {(self.cluster.address(rank)[0], one["gpu"]) for rank, one in enumerate(facts) if one.get("gpu")}
         order = {"type": "launch", "attempt": attempt, "launch": self.context.launch, "trackers": self.record.trackers}
         order.update(expected_step=self.summary.checkpoint_step, training=asdict(self.config.training))
+        order.update(history=(len(self.summary.failures), self.summary.elapsed))
         peers = sorted({address for one in facts for address in one.get("addresses", [])})
         self.broadcast({**order, "peers": peers, "nccl": len(devices) == len(facts) > 1})
 

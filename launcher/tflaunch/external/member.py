@@ -73,7 +73,7 @@ class Member:
 
     def _launch(self, order: Message) -> None:
         context, cluster, facts = self._context, self._cluster, self._agent.facts
-        given = {key: order[key] for key in ("launch", "expected_step", "peers", "nccl", "trackers")}
+        given = {key: order[key] for key in ("launch", "expected_step", "peers", "nccl", "history", "trackers")}
         settings = WorkerSettings(facts["run_dir"], facts["checkpoint_dir"], secret_keys=list(context.env), **given)
         settings = replace(settings, training=Training(**order["training"]))
         seat = launches.Seat(cluster.rank, self._agent.host, 0, self._share)

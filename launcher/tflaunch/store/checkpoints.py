@@ -10,6 +10,7 @@ from __future__ import annotations
 import hashlib
 import itertools
 import json
+import math
 import os
 import re
 import shutil
@@ -26,6 +27,9 @@ MANIFEST = "manifest.json"
 _NAME = re.compile(r"step-([0-9]+)-fit-([0-9]+)-attempt-([0-9]+)(-end)?")
 _PARTIAL = ".partial-"
 OUTGOING = ".outgoing-"
+INTERVALS = 1.0, 600.0  # the shortest and the longest default, in seconds
+COST_FACTOR = 100  # while nothing fails, checkpoints take a hundredth of the time
+MIN_UPTIME = 30.0  # an early crash says little about the rest of a run
 
 
 class Damaged(Exception):
@@ -51,6 +55,14 @@ class Position:
     def parse(cls, name: str) -> Position | None:
         match = _NAME.fullmatch(name)
         return cls(int(match[1]), int(match[2]), bool(match[4]), int(match[3])) if match else None
+
+
+def interval(cost: float, failures: int, seconds: float) -> float:
+    """Once a run has failed, Young's formula balances the cost of checkpoints against the work that is done again."""
+    wanted = COST_FACTOR * cost
+    if failures:
+        wanted = min(wanted, math.sqrt(2 * cost * max(MIN_UPTIME, seconds / failures)))
+    return min(INTERVALS[1], max(INTERVALS[0], wanted))
 
 
 def _all(folder: Path) -> list[Position]:
@@ -91,8 +103,13 @@ def read_manifest(checkpoint: Path) -> dict[str, Any]:
 
 
 def read_blob(checkpoint: Path, name: str) -> bytes:
-    check_blob(checkpoint, name)
-    return (checkpoint / name).read_bytes()
+    try:
+        data = (checkpoint / name).read_bytes()
+    except OSError:
+        raise Damaged("one of its files is missing") from None
+    if digest([data]) != name:
+        raise Damaged("one of its files fails its checksum")
+    return data
 
 
 def check_blob(checkpoint: Path, name: str) -> None:

@@ -23,6 +23,7 @@ class Worker:
     step: int = 0
     step_time: float | None = None  # seconds
     wait_time: float | None = None  # the part of a step spent in exchanges, waiting for peers included
+    wait_share: float | None = None  # the same as a share of all its steps' time
     cpu: float | None = None  # percent of one core
     memory: int | None = None  # resident bytes
 
@@ -141,7 +142,7 @@ class Summary:
     def _on_progress(self, event: Event) -> None:
         for row in event["workers"]:
             worker = self.workers[row["rank"]]
-            for key in ("step", "step_time", "wait_time", "cpu", "memory"):
+            for key in ("step", "step_time", "wait_time", "wait_share", "cpu", "memory"):
                 setattr(worker, key, row.get(key, getattr(worker, key)))
         moved = event.get("step", self.step) != self.step
         for key in ("step", "total_steps", "epoch", "epochs"):

@@ -83,6 +83,7 @@ class Launcher:
             network.peers,
             list(self._context.env),
             nccl=nccl,
+            history=(len(summary.failures), summary.elapsed),
             trackers=summary.trackers,
             training=config.training,
         )

@@ -9,7 +9,7 @@ from tflaunch.protocol import Message
 from tflaunch.store.journal import JournalWriter
 
 PROGRESS_INTERVAL = 0.25
-_OF_EACH = ("rank", "step", "step_time", "wait_time", "cpu", "memory")
+_OF_EACH = ("rank", "step", "step_time", "wait_time", "wait_share", "cpu", "memory")
 _OF_CHIEF = ("step", "total_steps", "epoch", "epochs", "samples", "training_time", "metrics")
 
 

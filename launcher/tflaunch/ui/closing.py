@@ -15,6 +15,7 @@ def closing_lines(summary: Summary, run_dir: Path, notes: list[str]) -> list[Tex
         "steps": [describe.steps(summary)] if summary.step or not summary.raw else [],
         "time": [describe.elapsed(summary, summary.updated)],
         "restarts": [str(summary.restarts)],
+        "speed": describe.speed_advice(summary),
         "notes": notes,
         "run folder": [str(run_dir)],
         "logs": [str(run_dir / "logs")],

@@ -8,6 +8,8 @@ from rich.text import Text
 from tflaunch.store.summary import Summary
 from tflaunch.text import duration, plural, printable
 
+MOSTLY = 0.5
+ENOUGH_STEPS = 20
 STYLES = {
     "starting": "yellow",
     "recovering": "yellow",
@@ -73,6 +75,18 @@ def ago(then: float, now: float) -> str:
 def outcome(summary: Summary) -> Text:
     message = f": {printable(summary.message)}" if summary.message else ""
     return Text.assemble((one_line(summary.name), "bold"), " ", state(summary.state), message)
+
+
+def speed_advice(summary: Summary) -> list[str]:
+    """The slowest worker waits for no other, so what it spends in exchanges is their real cost."""
+    share = min((worker.wait_share or 0.0 for worker in summary.workers), default=0.0)
+    if share <= MOSTLY or summary.step < ENOUGH_STEPS:
+        return []
+    network = ", a faster network" * (len({worker.host for worker in summary.workers}) > 1)
+    return [
+        f"communication took {share:.0%} of each step, so --workers 1 is probably faster.",
+        f"A larger batch{network} or a larger model would make more workers pay.",
+    ]
 
 
 def restart_command(summary: Summary) -> list[str]:

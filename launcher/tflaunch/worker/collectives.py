@@ -10,7 +10,7 @@ import functools
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -21,11 +21,16 @@ from tflaunch.worker.runtime import run
 
 Tensor = Any
 
+GATHER_BELOW = 2**19  # bytes
+BUCKET = 2**20
+
 _FIRST_KEY = 2**30  # far above the strategy's own
 _DTYPES = (tf.float32, tf.float64, tf.int64)
+MAX_BUCKETS = 8
 _SLOT = 256  # bytes that each worker brings to a meeting; more takes a second exchange
 _CHUNK = 2**24
 
+_compiling = False
 _timings: list[tuple[Any, list[Tensor]]] = []
 
 
@@ -58,6 +63,23 @@ def _group(on_host: bool) -> tuple[int, str, str, Tensor]:
     return launcher._group_key, launcher._device, hint, token
 
 
+@contextmanager
+def compiled(wanted: bool) -> Iterator[None]:
+    """Mark the ops made meanwhile for XLA, or keep them from it. It has no kernels for collectives across workers."""
+    global _compiling
+    outer, _compiling = _compiling, wanted
+    try:
+        with tf.xla.experimental.jit_scope(wanted) if wanted != outer and _graph() else nullcontext():
+            yield
+    finally:
+        _compiling = outer
+
+
+def is_compiling() -> bool:
+    return _compiling
+
+
+@compiled(False)
 def _collective(op: Any, flat: Tensor, on_host: bool, **attributes: Any) -> Tensor:
     group_key, device, hint, token = _group(on_host)
     size = flat.shape[0] if flat.shape[0] is not None else tf.size(flat)
@@ -79,8 +101,12 @@ def _collective(op: Any, flat: Tensor, on_host: bool, **attributes: Any) -> Tens
     return result
 
 
-def add_up(flat: Tensor, *, on_host: bool = False) -> Tensor:
-    """The sum over workers of a vector."""
+def add_up(flat: Tensor, *, on_host: bool = False, alike: bool = False) -> Tensor:
+    """The sum over workers of a vector. `alike` says that all workers have the same trace, and know the same shapes."""
+    size = flat.shape[0] if alike else None
+    if size and size * flat.dtype.size * run.world <= GATHER_BELOW and not run.settings.nccl:
+        # A ring reduction goes round twice, and a gather once. Every worker then adds in the same order.
+        return tf.add_n(tf.split(line_up(flat, on_host=on_host), run.world))
     return _collective(tf.raw_ops.CollectiveReduceV2, flat, on_host, merge_op="Add", final_op="Id")
 
 
@@ -93,16 +119,34 @@ def wire_type(dtype: Any) -> Any:
     return tf.int64 if not dtype.is_floating else tf.float64 if dtype == tf.float64 else tf.float32
 
 
-def add_up_all(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The sum over workers of each tensor, in one exchange per dtype."""
-    sums = list(tensors)
+def _buckets(tensors: Sequence[Tensor], alike: bool) -> Iterator[tuple[Any, list[int]]]:
+    """One exchange for each dtype, unless there is much to send. Then the last layers' gradients, which are ready
+    first, travel while the backward pass goes on.
+    """
     for dtype in _DTYPES:
         members = [index for index, tensor in enumerate(tensors) if wire_type(tensor.dtype) == dtype]
-        if not members:
-            continue
+        sizes = {index: (tensors[index].shape.num_elements() or 0) * dtype.size * alike for index in members}
+        least, bucket, size = max(BUCKET, sum(sizes.values()) // MAX_BUCKETS), [], 0
+        for index in reversed(members):
+            bucket.append(index)
+            size += sizes[index]
+            if size >= least:
+                yield dtype, bucket
+                bucket, size = [], 0
+        if bucket:
+            yield dtype, bucket
+
+
+def add_up_all(tensors: Sequence[Tensor], *, alike: bool = False) -> list[Tensor]:
+    """The sum over workers of each tensor."""
+    sums = list(tensors)
+    buckets = list(_buckets(tensors, alike))
+    for number, (dtype, members) in enumerate(buckets, 1):
         flats = [tf.cast(tf.reshape(tensors[index], [-1]), dtype) for index in members]
         sizes = [tf.size(flat) if flat.shape[0] is None else flat.shape[0] for flat in flats]
-        parts = tf.split(add_up(tf.concat(flats, 0)), sizes, num=len(members))
+        # The last exchange waits for the others, so its time is all that the step loses.
+        with timed() if number < len(buckets) else nullcontext():
+            parts = tf.split(add_up(tf.concat(flats, 0), alike=alike), sizes, num=len(members))
         for index, part in zip(members, parts, strict=True):
             like = tensors[index]
             sums[index] = tf.cast(

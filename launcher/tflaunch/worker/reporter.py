@@ -46,7 +46,7 @@ class Reporter:
         self._step_time: float | None = None
         self._wait_time: float | None = None
         self._entered_at = 0.0
-        self._pace = 0, 0.0  # rows and seconds
+        self._pace = 0, 0.0, 0.0  # rows, seconds, and those of them spent in exchanges
         self._ticks = 0
         self._ending = False
         self.secrets: list[str] = []
@@ -116,7 +116,8 @@ class Reporter:
         if self._stepped_at is not None:
             self._step_time = _smoothed(self._step_time, now - self._stepped_at)
         if rows:
-            self._pace = self._pace[0] + rows, self._pace[1] + now - max(self._entered_at, self._stepped_at or 0.0)
+            took = now - max(self._entered_at, self._stepped_at or 0.0)
+            self._pace = self._pace[0] + rows, self._pace[1] + took, self._pace[2] + min(took, waited or 0.0)
         if waited is not None:
             self._wait_time = _smoothed(self._wait_time, waited)
         self._stepped_at, self.logs = now, logs or self.logs
@@ -125,7 +126,7 @@ class Reporter:
 
     def report_progress(self) -> None:
         on, since = self._waiting or (None, time.monotonic())
-        samples, training_time = self._pace
+        samples, training_time, in_exchanges = self._pace
         self.send(
             "progress",
             begun=True,
@@ -136,6 +137,7 @@ class Reporter:
             waited=time.monotonic() - since,
             step_time=self._step_time and round(self._step_time, 6),
             wait_time=self._wait_time and round(self._wait_time, 6),
+            wait_share=round(in_exchanges / training_time, 3) if in_exchanges else None,
             samples=samples,
             training_time=round(training_time, 6),
             metrics=numbers(self.logs),

@@ -159,7 +159,10 @@ class FitState:
             self._build_optimizer_as_saved(content)
         for layer, trainable in zip(self.model._flatten_layers(), content["trainable"], strict=False):
             layer.trainable = trainable
-        for replayed in range(self.first_epoch, epoch):
+        # Each pass over arrays is the same, and leaves nothing behind.
+        has_position = not (self.source.is_arrays and self.source.iterator.steps_per_epoch is None)
+        has_position |= not isinstance(self.fit.arguments["validation_data"], tuple | list | None)
+        for replayed in range(self.first_epoch if has_position else max(self.first_epoch, epoch - 1), epoch):
             self.epoch = replayed
             self._begin_pass()
             self._replay(self.source, last_batches if self.epoch == epoch - 1 else None)

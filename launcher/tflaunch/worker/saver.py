@@ -16,10 +16,6 @@ from tflaunch.worker import artifacts, collectives, snapshot
 from tflaunch.worker.reporter import numbers
 from tflaunch.worker.runtime import run
 
-MIN_INTERVAL = 1.0
-MAX_INTERVAL = 600.0
-COST_FACTOR = 100  # checkpoints take a hundredth of the time
-
 
 class Saver:
     def __init__(self) -> None:
@@ -27,7 +23,7 @@ class Saver:
         self._writer: threading.Thread | None = None
         self._saved_at: float | None = None
         self._saved_step = 0
-        self._cost = 0.0
+        self._cost, self._made_at = 0.0, time.monotonic()
         if run.is_chief:
             checkpoints.sweep(self.folder)
 
@@ -44,7 +40,8 @@ class Saver:
             return step // count > self._saved_step // count
         if step == self._saved_step or (self._writer and self._writer.is_alive()):
             return False
-        interval = count or min(MAX_INTERVAL, max(MIN_INTERVAL, COST_FACTOR * self._cost))
+        failures, seconds = run.settings.history
+        interval = count or checkpoints.interval(self._cost, failures, seconds + time.monotonic() - self._made_at)
         return self._saved_at is None or time.monotonic() - self._saved_at >= interval
 
     def save(self, fit: int, capture: Any, *, end: bool = False, wait: bool = False) -> None:

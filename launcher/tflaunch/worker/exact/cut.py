@@ -100,7 +100,9 @@ class Cut:
 
         @tf.custom_gradient
         def averaged(own: Tensor) -> tuple[Tensor, Any]:
-            return tf.cast(collectives.add_up_all([self.weighted(own)])[0], own.dtype), self.average
+            return tf.cast(
+                collectives.add_up_all([self.weighted(own)], alike=self.same_batch)[0], own.dtype
+            ), self.average
 
         return averaged(tf.convert_to_tensor(value))
 
@@ -146,7 +148,7 @@ class Cut:
             self._exchange(pending)
 
     def _exchange(self, pending: list[Any]) -> None:
-        sums = collectives.add_up_all([tensor for tensors, _ in pending for tensor in tensors])
+        sums = collectives.add_up_all([tensor for tensors, _ in pending for tensor in tensors], alike=self.same_batch)
         with cutting(None):
             for tensors, then in pending:
                 then(sums[: len(tensors)])

@@ -38,6 +38,10 @@ class Batch:
         return cls(leaves, structure)
 
     @property
+    def is_dense(self) -> bool:
+        return all(isinstance(leaf, tf.Tensor) for leaf in self.leaves)
+
+    @functools.cached_property
     def rows(self) -> int:
         return next((int(count_rows(leaf)) for leaf in self.leaves if leaf.shape.rank), 0)
 

@@ -13,6 +13,7 @@ import tensorflow as tf
 from tensorflow.python.framework import tensor_util
 from tensorflow.python.ops import gen_random_ops, gen_stateless_random_ops, gen_stateless_random_ops_v2
 
+from tflaunch.worker import collectives
 from tflaunch.worker.exact import cut as cuts
 from tflaunch.worker.exact.cut import Cut
 from tflaunch.worker.patching import wrap
@@ -75,8 +76,22 @@ def _draw(original: Any, shape: Any, *args: Any, **kwargs: Any) -> Any:
     if not cut or not _follows_batch(cut, static):
         return original(shape, *args, **kwargs)
     total, offset, indices = _locate(cut, shape[0] if static[0] is None else static[0])
+    if indices is None and _can_skip_ahead(original, static, kwargs):
+        counter = tf.bitcast(kwargs["counter"], tf.int64) + [1, 0] * (
+            tf.cast(offset, tf.int64) * static[1:].num_elements() // 4
+        )
+        return original(shape, *args, **{**kwargs, "counter": tf.bitcast(counter, tf.uint64)})
     drawn = original(tf.concat([[total], shape[1:]], 0), *args, **_spread_all(kwargs, static, offset, total))
     return tf.ensure_shape(drawn[offset : offset + shape[0]] if indices is None else tf.gather(drawn, indices), static)
+
+
+def _can_skip_ahead(op: Any, shape: Any, kwargs: dict[str, Any]) -> bool:
+    """Philox makes four of dropout's floats for each step of its counter, so other workers' rows need not be drawn."""
+    per_row, algorithm = shape[1:].num_elements(), tf.get_static_value(kwargs.get("alg", 0))
+    is_philox = algorithm in (tf.random.Algorithm.PHILOX.value, tf.random.Algorithm.AUTO_SELECT.value)
+    is_uniform = op.__name__ == "stateless_random_uniform_v2" and kwargs.get("dtype") == tf.float32
+    is_philox = is_philox and not collectives.is_compiling()  # XLA lays its values out in another way
+    return is_uniform and is_philox and bool(per_row) and per_row % 4 == 0 and kwargs["counter"].shape == [2]
 
 
 def _follows_batch(cut: Cut, shape: Any) -> bool:

@@ -72,8 +72,11 @@ class Step:
                 logs, tally = self.body(batch.structure, batch.leaves, cut, tf.constant(ballots))
         else:
             function = self.prepare(batch, specs)
+            inputs = batch.leaves if batch.is_dense else tf.nest.flatten(batch.leaves, expand_composites=True)
+            inputs = [*inputs, *(tf.constant(extra) for extra in (np.array(place, np.int32), ballots) if extra.size)]
             with run.reporter.waiting("peers"):
-                logs, tally = function(batch.leaves, tf.constant(place, tf.int32), tf.constant(ballots))
+                # An ordinary call checks the signature again, which takes a tenth of a small step.
+                logs, tally = function._call_flat(inputs, function.captured_inputs)
         self.count += 1
         if run.world == 1:
             return logs, [ballot]
@@ -95,13 +98,14 @@ class Step:
     def _trace(self, batch: Batch, signature: Shapes) -> Any:
         structure, own_data, made = batch.structure, bool(batch.counts), []
 
-        def step(leaves: list[Any], place: Tensor, ballots: Tensor) -> tuple[Any, Tensor]:
-            made.append(self._cut(leaves, tf.unstack(place) if own_data else []))
-            return self.body(structure, leaves, made[-1], ballots)
+        def step(leaves: list[Any], *extras: Tensor) -> tuple[Any, Tensor]:
+            made.append(self._cut(leaves, tf.unstack(extras[0]) if own_data else []))
+            with collectives.compiled(bool(self.model.jit_compile) and not jit):
+                return self.body(structure, leaves, made[-1], extras[-1])
 
         specs = [_spec(leaf, shape) for leaf, shape in zip(batch.leaves, signature, strict=True)]
-        extras = tf.TensorSpec([3 * own_data], tf.int32), tf.TensorSpec([run.world, BALLOT])
-        jit = bool(self.model.jit_compile) and run.world == 1  # XLA has no kernels for these collectives
+        extras = [tf.TensorSpec([3], tf.int32)] * own_data + [tf.TensorSpec([run.world, BALLOT])]
+        jit = bool(self.model.jit_compile) and run.world == 1  # else it is compiled in parts, between collectives
         while not made or (made[-1] and made[-1].must_retrace):
             function = tf.function(step, autograph=False, jit_compile=jit).get_concrete_function(specs, *extras)
         # A variable's id ends in a count of those made before it.
