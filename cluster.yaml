@@ -29,3 +29,15 @@ workers: 2
 # include: [data/]        # send these too, though ignored or outside the project folder
 # workdir: ~/tflaunch     # on remote hosts
 # ports: 20000-20100      # for a firewall between the hosts
+
+# slurm:                  # in place of hosts: submit with sbatch
+#   partition: gpu
+#   nodes: 2
+#   time: "04:00:00"      # the run requeues itself before the limit
+#   options: {account: ml, gpus-per-node: 1}
+
+# kubernetes:             # in place of hosts: apply a Job with kubectl
+#   image: registry.example/train:1       # holds tflaunch and your code
+#   volume_claim: checkpoints             # ReadWriteMany
+#   namespace: ml
+#   memory: 8Gi
