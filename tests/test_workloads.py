@@ -133,7 +133,7 @@ def test_mnist_serving_exports_the_model_that_it_trained(lab):
 
 def test_mnist_serving_logs_to_clearml_under_plain_python(lab, tmp_path):
     lab.env.update(CLEARML_OFFLINE_MODE="1", CLEARML_CACHE_DIR=str(tmp_path / "clearml"), HOME=str(tmp_path))
-    # When ClearML forks its reporter, its look at the git repository can hang, and `close` then waits 300 s.
+    # ClearML reads the git repository in a thread, which has hung `close` for 300 s. Its fork meanwhile is the suspect.
     (tmp_path / "clearml.conf").write_text("sdk.development.report_use_subprocess: false")
     data = samples.write_fashion(lab.project / "idx", 300, 100)
     args = ("--data", data, "--epochs", 2, "--class-names", CLOTHES, "--clearml")
