@@ -1,6 +1,7 @@
 """The policy, replayed against a fake clock."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -371,3 +372,21 @@ def test_a_stop_names_the_hosts_that_it_cannot_reach():
     run.wait(2)
     run.send("stop")
     assert run.outcome == "stopped" and run.state.outcome.message.startswith("b could not be reached")
+
+
+def test_hosts_that_another_system_replaces_are_awaited_for_ever_and_cost_no_restart():
+    run = Replay(hosts=("a", "b"), max_restarts=0, hosts_are_replaced=True)
+    run.state.hosts = {name: replace(host, remote=False) for name, host in run.state.hosts.items()}
+    for _ in range(8):
+        run.dead = {"b"}
+        run.send("lost", host="b", reason="evicted")
+        run.wait(120)
+        run.dead = set()
+        run.wait(10)
+    assert (run.outcome, run.failures, run.launches) == (None, [(1, "host_lost")] * 8, [("a", "b")] * 9)
+    run.report(0, 1, step=5, phase="train")
+    run.send("pause", host="b")
+    run.send("stopped", rank=0, host="a", signalled=None)
+    assert (len(run.failures), run.records("attempt")[-1]["restart"], len(run.launches)) == (8, False, 10)
+    run.error(0)
+    assert run.outcome == "failed"

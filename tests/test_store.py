@@ -126,3 +126,11 @@ def test_proc_stands_in_for_psutil():
     ours, theirs = usage.from_proc(os.getpid()), usage.sample(os.getpid())
     assert ours.memory == pytest.approx(theirs.memory, rel=0.1)
     assert ours.cpu_seconds == pytest.approx(theirs.cpu_seconds, abs=0.5)
+
+
+@pytest.mark.parametrize(
+    ("cost", "failures", "seconds", "wanted"),
+    [(0.001, 0, 9, 1), (0.5, 0, 9, 50), (60, 0, 9, 600), (0.5, 10, 640, 8), (0.15, 3, 6, 3), (0.5, 1, 10**6, 50)],
+)
+def test_the_default_interval_follows_the_cost_and_the_failures(cost, failures, seconds, wanted):
+    assert checkpoints.interval(cost, failures, seconds) == pytest.approx(wanted)

@@ -21,6 +21,7 @@ from tflaunch.store.summary import Summary
 from tflaunch.text import printable
 from tflaunch.ui import screens
 from tflaunch.ui import watch as watching
+from tflaunch.ui.closing import closing_lines
 from tflaunch.ui.live import render
 from tflaunch.ui.tables import print_runs, print_status
 
@@ -356,3 +357,18 @@ def test_tables_import_little():
     code = "import sys, tflaunch.ui.tables; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"rich.live", "rich.progress", "tensorflow", "pydantic"} & set(modules)
+
+
+@pytest.mark.parametrize(("shares", "said"), [((0.7, 0.62), True), ((0.9, 0.1), False), ((None, None), False)])
+def test_the_summary_blames_communication_only_when_even_the_slowest_worker_waits(run, shares, said):
+    run.emit("progress", workers=[{"rank": rank, "wait_share": share} for rank, share in enumerate(shares)], step=100)
+    text = "\n".join(line.plain for line in closing_lines(run.summary, run.folder, []))
+    assert ("communication took 62% of each step" in text, "A larger batch or" in text) == (said, said)
+
+
+def test_samples_add_up_over_attempts(run):
+    for attempt, (samples, seconds) in enumerate([(100, 1.0), (500, 2.0)]):
+        run.attempt(attempt)
+        run.emit("progress", workers=[], samples=samples // 2, training_time=seconds / 2)
+        run.emit("progress", workers=[], samples=samples, training_time=seconds)
+    assert (run.summary.samples, run.summary.samples_per_second) == (600, 200)

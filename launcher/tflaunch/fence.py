@@ -1,7 +1,8 @@
 """Closing TensorFlow's port to strangers.
 
 gRPC listens on every interface, has no authentication, and runs the graphs that it is sent. A packet filter on the
-listening socket drops all that does not come from loopback or a peer, and needs no privileges.
+listening socket drops all that does not come from loopback or a peer. Recent kernels allow that only to privileged
+users. There, all other addresses must sign their packets with a key that nobody has.
 """
 
 from __future__ import annotations
@@ -14,10 +15,12 @@ import struct
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from typing import Any
 
 SUPPORTED = sys.platform == "linux"
 
 _SO_ATTACH_FILTER = 26
+_TCP_MD5SIG_EXT, _TCP_MD5SIG_FLAG_PREFIX = 32, 1
 _SYS_PIDFD_GETFD = 438
 _IP_HEADER = -0x100000  # SKF_NET_OFF
 _LOAD_BYTE, _LOAD_WORD, _AND, _JUMP, _JUMP_IF_EQUAL, _RETURN = 0x30, 0x20, 0x54, 0x05, 0x15, 0x06
@@ -61,7 +64,10 @@ def _close_all(process: str, copy: Callable[[int], int], port: int, peers: Itera
     def fence_listener(found: socket.socket) -> None:
         nonlocal fenced
         if found.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
-            _attach(found, allowed)
+            try:
+                _attach(found, allowed)
+            except PermissionError:
+                _demand_signatures(found, allowed) if allowed else _bind_to_loopback(found)
             fenced = True
 
     def cut_stranger(found: socket.socket) -> None:
@@ -91,6 +97,26 @@ def _each_socket(process: str, copy: Callable[[int], int], port: int, act: Calla
         with socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=fd) as found:
             if found.family in (socket.AF_INET, socket.AF_INET6) and found.getsockname()[1] == port:
                 act(found)
+
+
+def _bind_to_loopback(listener: socket.socket) -> None:
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+
+
+def _demand_signatures(listener: socket.socket, allowed: set[Address]) -> None:
+    """TCP's MD5 option takes a key for each network, so the strangers are listed as the gaps between the peers."""
+    is_six, key = listener.family == socket.AF_INET6, os.urandom(16)
+    for everyone, loopback in [("0.0.0.0/0", "127.0.0.0/8"), ("::/0", "::1")][: 1 + is_six]:
+        gaps: list[Any] = [ipaddress.ip_network(everyone)]
+        for peer in (ipaddress.ip_network(one) for one in (loopback, *allowed)):
+            for gap in [gap for gap in gaps if gap.version == peer.version and gap.supernet_of(peer)]:
+                gaps.remove(gap)
+                gaps += gap.address_exclude(peer)
+        for gap in gaps:
+            packed = gap.network_address.packed
+            place = bytes(6) + (bytes(10) + b"\xff\xff" + packed)[-16:] if is_six else bytes(2) + packed
+            fields = listener.family, place, _TCP_MD5SIG_FLAG_PREFIX, gap.prefixlen, len(key), 0, key
+            listener.setsockopt(socket.IPPROTO_TCP, _TCP_MD5SIG_EXT, struct.pack("H126sBBHi80s", *fields))
 
 
 def _attach(listener: socket.socket, allowed: set[Address]) -> None:

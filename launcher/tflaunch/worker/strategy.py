@@ -8,7 +8,7 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import tensorflow as tf
@@ -147,8 +147,13 @@ def _build() -> Any:
         implementation=implementation.NCCL if run.settings.nccl and gpus else implementation.RING
     )
     strategy = Strategy(communication_options=options)
-    if fence.SUPPORTED and not fence.close(_endpoints()[run.rank][1], run.settings.peers):
-        run.notice("TensorFlow's port could not be closed to other machines")
+    is_closed = not fence.SUPPORTED  # the agent has said so
+    with suppress(OSError):
+        is_closed = is_closed or fence.close(_endpoints()[run.rank][1], run.settings.peers)
+    if not is_closed:
+        run.notice(
+            "TensorFlow's port could not be closed to other machines. Use a firewall, or a network that you trust"
+        )
     return strategy
 
 
