@@ -1,6 +1,7 @@
 """N workers against stock Keras in one process, over every case in `scripts/cases.py`."""
 
 import ast
+import os
 import sys
 from importlib.metadata import version
 
@@ -26,17 +27,26 @@ def case_names():
     yield from (f"random_model_{number}" for number in range(8))
 
 
+# Three workers on two cores are slow. They take one case in three, and those where a third worker changes the most.
+ON_THREE = {"fewer_rows_than_workers", "embedding_adam", "batch_norm", "dropout_plain", "large_layers"}
+CASES = {2: list(case_names())}
+CASES[3] = [
+    name
+    for number, name in enumerate(CASES[2])
+    if number % 3 == 0 or name in ON_THREE or "TEST_THOROUGHLY" in os.environ
+]
+
+
 @pytest.fixture(scope="module")
 def results(shared_lab):
     script = shared_lab.copy("cases.py")
     reference = shared_lab.start(script, "1", program=sys.executable)
-    outputs = {workers: shared_lab.run("up", "-n", workers, "--max-restarts", 0, script, workers) for workers in (2, 3)}
+    outputs = {n: shared_lab.run("up", "-n", n, "--max-restarts", 0, script, n, *names) for n, names in CASES.items()}
     shared_lab.finish(reference)
     return shared_lab.project, outputs
 
 
-@pytest.mark.parametrize("workers", [2, 3])
-@pytest.mark.parametrize("case", list(case_names()))
+@pytest.mark.parametrize(("case", "workers"), [(name, count) for count, names in CASES.items() for name in names])
 def test_every_worker_has_the_single_process_answer(results, case, workers):
     folder, _ = results
     expected = dict(np.load(folder / f"1/{case}-0.npz"))

@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from samples import no_network
+
 pytestmark = pytest.mark.slow
 
 SCRIPT = """
@@ -33,7 +35,8 @@ SCRIPT = """
 
 def test_a_scripts_own_task_is_one_task_across_workers_and_restarts(lab, tmp_path):
     lab.env.update(CLEARML_OFFLINE_MODE="1", CLEARML_CACHE_DIR=str(tmp_path / "cache"), HOME=str(tmp_path))
-    lab.run("up", "-n", 2, "--checkpoint-every", "epoch", lab.script(SCRIPT))
+    with no_network(tmp_path / "keras") as env:  # even offline, ClearML looks for a newer version of itself
+        lab.run("up", "-n", 2, "--checkpoint-every", "epoch", lab.script(SCRIPT), env=env)
     status = lab.status()
     assert [failure["message"].partition(" at step")[0] for failure in status["failures"]] == [
         "rank 0 on localhost was sent SIGTERM",

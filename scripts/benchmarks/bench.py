@@ -110,7 +110,7 @@ class Contender:
                 if any(process.poll() for process in self.bench.processes):
                     self.bench.fail()
                 continue
-            rank, self.epoch, self.seconds, self.pids[rank] = json.loads(line.recv(4096))
+            rank, self.epoch, self.seconds, self.pids[rank] = json.loads(line.recv(4096))  # the last is the slowest
             self._waiting[rank] = line
 
     def release(self) -> None:

@@ -26,9 +26,9 @@ from bench import (
 from figures import Figure, interleave
 
 # The model, its name, the batch size, and the steps that are timed together.
-MLP = "mlp", "small MLP, batch 32", 32, 500
-CNN = "cnn", "CIFAR-10 CNN, batch 128", 128, 40
-DENSENET = "densenet", "DenseNet121 at 192x192, batch 16", 16, 3
+MLP = "mlp", "small MLP, batch 32", 32, 300
+CNN = "cnn", "CIFAR-10 CNN, batch 128", 128, 10
+DENSENET = "densenet", "DenseNet121 at 192x192, batch 16", 16, 1
 ADDRESSES = "198.18.2.1", "198.18.2.2"
 
 Model = tuple[str, str, int, int]
@@ -40,8 +40,20 @@ def _args(model: Model) -> list[object]:
 
 def _milliseconds(repeats: int, model: Model, **contenders: Contender) -> dict[str, list[float]]:
     warm_up(*contenders.values())
-    step = lambda contender: 1000 * contender.train() / model[3]  # noqa: E731
+
+    def step(contender: Contender) -> float:
+        return 1000 * contender.train() / model[3]
+
     return interleave(repeats, {name: partial(step, contender) for name, contender in contenders.items()})
+
+
+def _unconnected(bench: Bench, model: Model, count: int) -> Contender:
+    """Plain processes on a core each, which divide the batch and never talk. No launcher can beat them."""
+    contender, share = Contender(bench, count), (*model[:2], model[2] // count, model[3])
+    for rank in range(count):
+        command = *on_cores(rank), sys.executable, KERAS, *_args(share), "--gate", contender.gate
+        bench.start(*command, TF_CONFIG=tf_config([], rank))
+    return contender
 
 
 def _tf_keras(bench: Bench, model: Model) -> Contender:
@@ -65,16 +77,16 @@ def _torch(bench: Bench, model: Model, prefixes: Sequence[list[str]] = ([], []))
 def local(repeats: int) -> Iterator[Figure]:
     for model, target in ((MLP, 0.33), (CNN, 0.8)):
         with Bench() as bench:
-            alone = Contender(bench, 1)
-            bench.start(*on_cores(0), sys.executable, KERAS, *_args(model), "--gate", alone.gate)
-            peers = {"legacy": _tf_keras(bench, model), "torch": _torch(bench, model), "alone": alone}
+            peers = {"legacy": _tf_keras(bench, model), "torch": _torch(bench, model)}
+            peers.update(alone=_unconnected(bench, model, 1), apart=_unconnected(bench, model, 2))
             times = _milliseconds(repeats, model, ours=under_tflaunch(bench, _args(model)), **peers)
         measure = f"Step time, {model[1]}, 2 workers"
         yield Figure(measure, "tf-keras, launched by hand", "ms", times["ours"], times["legacy"], at_most=target)
         yield Figure(measure, "PyTorch DDP", "ms", times["ours"], times["torch"])
-        ours, one = ([1000 * model[2] / time for time in times[name]] for name in ("ours", "alone"))
+        ours, one, two = ([1000 * model[2] / time for time in times[name]] for name in ("ours", "alone", "apart"))
         measure, floor = f"Throughput, {model[1]}, 2 workers on one core each", 1.8 if model is CNN else None
         yield Figure(measure, "One process on one core", "rows/s", ours, one, at_least=floor)
+        yield Figure(measure, "Two unconnected processes with half the batch each", "rows/s", ours, two)
 
 
 def _slow_link(bench: Bench) -> list[list[str]]:

@@ -80,7 +80,7 @@ def outcome(summary: Summary) -> Text:
 def speed_advice(summary: Summary) -> list[str]:
     """The slowest worker waits for no other, so what it spends in exchanges is their real cost."""
     share = min((worker.wait_share or 0.0 for worker in summary.workers), default=0.0)
-    if share <= MOSTLY or summary.step < ENOUGH_STEPS:
+    if share <= MOSTLY or summary.step < ENOUGH_STEPS or summary.state == "failed":
         return []
     network = ", a faster network" * (len({worker.host for worker in summary.workers}) > 1)
     return [

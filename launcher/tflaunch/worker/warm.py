@@ -86,6 +86,9 @@ def preload(script: str, known_env: dict[str, str] | None) -> Preload | None:
     try:
         import keras
         from tensorflow.python.eager import context
+        from tensorflow.python.framework import kernels
+
+        kernels.get_all_registered_kernels()  # the first look at them is slow, and starts nothing
 
         for word, module in _EXTRAS.items():
             if word in source:

@@ -34,7 +34,6 @@ def localize(variables: Iterable[Any]) -> None:
 
 
 def _initialize(original: Any, self: Any, value: Any) -> None:
-    # It stays inside the trace, which TensorFlow then repeats. The first trace has an unbuilt optimizer's loss scale.
     with cut.cutting(None), cut.rehearsing(None):  # an initializer's draws are not per row
         original(self, value)
     if self.synchronization != "on_read":

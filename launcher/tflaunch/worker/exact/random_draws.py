@@ -25,6 +25,7 @@ STATEFUL = {
     "random_standard_normal": "stateless_random_normal",
     "truncated_normal": "stateless_truncated_normal",
 }
+_STATEFUL_OPS = {"".join(map(str.title, name.split("_"))) for name in STATEFUL} | {"Multinomial", "RandomShuffle"}
 _STATELESS_V2 = (
     "random_uniform_v2",
     "random_uniform_int_v2",
@@ -45,6 +46,10 @@ def install() -> None:
     wrap(gen_stateless_random_ops, "stateless_multinomial", _choose)
     wrap(gen_random_ops, "multinomial", _choose)
     wrap(tf.random.Generator, "_prepare_key_counter", _advance_generator)
+
+
+def draws_statefully(function: Any) -> bool:
+    return any(op.type in _STATEFUL_OPS for op in function.graph.get_operations())
 
 
 def with_seed(name: str, seed: Any, /, shape: Any, *args: Any, **kwargs: Any) -> Any:
@@ -89,7 +94,7 @@ def _can_skip_ahead(op: Any, shape: Any, kwargs: dict[str, Any]) -> bool:
     """Philox makes four of dropout's floats for each step of its counter, so other workers' rows need not be drawn."""
     per_row, algorithm = shape[1:].num_elements(), tf.get_static_value(kwargs.get("alg", 0))
     is_philox = algorithm in (tf.random.Algorithm.PHILOX.value, tf.random.Algorithm.AUTO_SELECT.value)
-    is_uniform = op.__name__ == "stateless_random_uniform_v2" and kwargs.get("dtype") == tf.float32
+    is_uniform = getattr(op, "__name__", "") == "stateless_random_uniform_v2" and kwargs.get("dtype") == tf.float32
     is_philox = is_philox and not collectives.is_compiling()  # XLA lays its values out in another way
     return is_uniform and is_philox and bool(per_row) and per_row % 4 == 0 and kwargs["counter"].shape == [2]
 

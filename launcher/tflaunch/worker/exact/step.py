@@ -11,15 +11,15 @@ import tensorflow as tf
 from tflaunch.worker import collectives, snapshot
 from tflaunch.worker.collectives import Tensor
 from tflaunch.worker.exact import cut as cuts
+from tflaunch.worker.exact import single_trace
 from tflaunch.worker.exact.cut import Cut, DrawPlan
 from tflaunch.worker.exact.feed import Batch
-from tflaunch.worker.exact.random_draws import STATEFUL
+from tflaunch.worker.exact.random_draws import draws_statefully
 from tflaunch.worker.runtime import run
 
 Shapes = list[list[int | None]]
 
 BALLOT = 3  # numbers that each worker sends with a step: two fingerprints of its batch, and its vote on stopping
-_STATEFUL_OPS = {"".join(map(str.title, name.split("_"))) for name in STATEFUL} | {"Multinomial", "RandomShuffle"}
 
 
 class Step:
@@ -106,11 +106,16 @@ class Step:
         specs = [_spec(leaf, shape) for leaf, shape in zip(batch.leaves, signature, strict=True)]
         extras = [tf.TensorSpec([3], tf.int32)] * own_data + [tf.TensorSpec([run.world, BALLOT])]
         jit = bool(self.model.jit_compile) and run.world == 1  # else it is compiled in parts, between collectives
-        while not made or (made[-1] and made[-1].must_retrace):
-            function = tf.function(step, autograph=False, jit_compile=jit).get_concrete_function(specs, *extras)
+
+        def trace() -> Any:
+            return tf.function(step, autograph=False, jit_compile=jit).get_concrete_function(specs, *extras)
+
+        function = single_trace.trace(self.model, trace) if self.trains and self._is_stock else trace()
+        while made[-1] and made[-1].must_retrace:
+            function = trace()
         # A variable's id ends in a count of those made before it.
         self.captured = sorted(function.variables, key=lambda v: int(snapshot.backing(v)._unique_id.rpartition("_")[2]))
-        self.draws_statefully = any(op.type in _STATEFUL_OPS for op in function.graph.get_operations())
+        self.draws_statefully = draws_statefully(function)
         return function
 
     def _cut(self, leaves: list[Any], place: list[Any]) -> Cut | None:
