@@ -83,7 +83,7 @@ def test_side_effects_and_files(lab):
         served = tf.saved_model.load("exported")
         np.testing.assert_allclose(served.serve(X), model(X), atol=1e-6)
         net(Counted()).save_weights("counted.weights.h5")
-        keras.models.load_model(logs + "/best.keras")
+        assert keras.models.load_model(logs + "/best.keras").optimizer.iterations > 0
         assert len(open(logs + "/log.csv").readlines()) == 6
         np.savetxt("predictions.txt", model.predict(X, verbose=0))
         assert len(np.loadtxt("predictions.txt")) == 45

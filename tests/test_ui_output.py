@@ -17,6 +17,7 @@ external/xla/xla/stream_executor/cuda/cuda_status.cc:50
 
 2026-12-25 09:10:21.123456: I tensorflow/core/framework/local_rendezvous.cc:407] Local rendezvous is aborting
 \t [[{{node IteratorGetNext}}]]
+\t [[{{node CollectiveGatherV2}}]] [type.googleapis.com/tensorflow.DerivedStatus='']
 2026-12-25 09:10:21.123457: W tensorflow/core/grappler/optimizers/data/auto_shard.cc:553] Found: name: "A"
 op: "TensorSliceDataset"
 input: "Placeholder/_0"

@@ -12,7 +12,7 @@ _HEAD = re.compile(
     r"|WARNING: All log messages before absl::InitializeLog\(\))"
 )
 _SEQUEL = re.compile(
-    r"To enable the following instructions: |Skipping registering GPU devices|\t \[\[.*\]\]$"
+    r"To enable the following instructions: |Skipping registering GPU devices|\t \[\[.*\]$"
     r"|Additional GRPC error information|:[A-Z_]+:|The error could be from a previous operation"
 )
 # The first line of a block within a message, and the lines that may follow it up to an empty one.

@@ -23,7 +23,8 @@ def install() -> None:
     wrap(keras.layers.Layer, "_maybe_build", _build)
     wrap(keras.optimizers.Optimizer.__mro__[1], "__init__", _outside_scope)
     wrap(keras.optimizers.Optimizer, "add_variable_from_reference", _outside_scope)
-    wrap(keras.Model, "compile", _outside_scope)
+    # Not on Model: `load_model` leaves a model uncompiled if it takes its `compile` for a custom one.
+    wrap(next(cls for cls in keras.Model.__mro__ if "compile" in vars(cls)), "compile", _outside_scope)
 
 
 def localize(variables: Iterable[Any]) -> None:
