@@ -20,6 +20,7 @@ ROOT = Path(__file__).parents[1]
 SCRIPTS = ROOT / "tests/scripts"
 TFLAUNCH = str(Path(sys.executable).with_name("tflaunch"))
 PATIENCE = 240
+THOROUGH = "TEST_THOROUGHLY" in os.environ  # also what would take the tests past half an hour
 
 
 def until(condition, timeout=PATIENCE):

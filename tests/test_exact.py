@@ -1,14 +1,13 @@
 """N workers against stock Keras in one process, over every case in `scripts/cases.py`."""
 
 import ast
-import os
 import sys
 from importlib.metadata import version
 
 import numpy as np
 import pytest
 
-from lab import SCRIPTS, largest_gap
+from lab import SCRIPTS, THOROUGH, largest_gap
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("exact"), pytest.mark.timeout(1500)]
 
@@ -27,14 +26,10 @@ def case_names():
     yield from (f"random_model_{number}" for number in range(8))
 
 
-# Three workers on two cores are slow. They take one case in three, and those where a third worker changes the most.
+# Three workers on two cores are slow. They take one case in five, and those where a third worker changes the most.
 ON_THREE = {"fewer_rows_than_workers", "embedding_adam", "batch_norm", "dropout_plain", "large_layers"}
 CASES = {2: list(case_names())}
-CASES[3] = [
-    name
-    for number, name in enumerate(CASES[2])
-    if number % 3 == 0 or name in ON_THREE or "TEST_THOROUGHLY" in os.environ
-]
+CASES[3] = [name for number, name in enumerate(CASES[2]) if number % 5 == 0 or name in ON_THREE or THOROUGH]
 
 
 @pytest.fixture(scope="module")
@@ -97,16 +92,10 @@ def test_each_correction_is_needed(results, lab, correction, case):
 @pytest.mark.parametrize(
     "cases",
     [
-        ["dataset", "dataset_of_unknown_length", "dataset_repeated", "dataset_padded", "py_dataset_plain", "generator"],
-        [
-            "frozen_then_tuned",
-            "frozen_by_a_callback",
-            "gan",
-            "subclassed",
-            "decisions",
-            "compiled_steps_per_execution",
-            "compiled_eagerly",
-        ],
+        ["dataset", "dataset_repeated", "py_dataset_plain", "generator"]
+        + ["dataset_of_unknown_length", "dataset_padded"] * THOROUGH,
+        ["frozen_by_a_callback", "gan", "decisions", "compiled_steps_per_execution"]
+        + ["frozen_then_tuned", "subclassed", "compiled_eagerly"] * THOROUGH,
     ],
     ids=["inputs", "models"],
 )

@@ -8,7 +8,7 @@ import pytest
 from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
 from tensorboard.compat.proto.event_pb2 import Event
 
-from lab import ROOT, largest_gap, need, until
+from lab import ROOT, THOROUGH, largest_gap, need, until
 from tflaunch.store import checkpoints
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("recovery")]
@@ -207,4 +207,4 @@ def test_nan_and_a_full_disk_leave_the_last_good_checkpoint(lab):
 
 
 def test_a_short_soak(lab):
-    assert "0 problems" in lab.python(ROOT / "scripts/chaos/soak.py", "--faults", 12, "--seed", 1)
+    assert "0 problems" in lab.python(ROOT / "scripts/chaos/soak.py", "--faults", 12 if THOROUGH else 6, "--seed", 1)

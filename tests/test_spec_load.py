@@ -97,7 +97,10 @@ def test_scheduler_sections(load):
 def test_the_shipped_spec_runs_locally_and_its_comments_are_valid(load):
     shipped = (ROOT / "cluster.yaml").read_text()
     assert load(shipped) == Spec(workers=2)
-    assert load(re.sub(r"(?m)^# (?= *\w+:)", "", shipped)).checkpoint.keep == 3
+    *common, hosts, slurm, kubernetes = re.sub(r"(?m)^# (?= *(\w+:|- ))", "", shipped).split("\n\n")
+    for key, section in {"hosts": hosts, "slurm": slurm, "kubernetes": kubernetes}.items():
+        spec = load("\n".join([*common, section]))
+        assert spec.checkpoint.keep == 3 and getattr(spec, key)
 
 
 def test_the_manual_shows_a_valid_spec_and_real_errors(load, refusal):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import random
 import signal
@@ -87,23 +88,34 @@ def checkpoints(repeats: int) -> Iterator[Figure]:
             under_tflaunch(bench, args, "--checkpoint-every", "1000000000steps"),
         )
         warm_up(default, never)
-        # A turn is long enough for the default interval. If anything, the pauses make it save more often.
-        epochs = round(30 / never.train(2))
-        times = interleave(repeats, {"default": partial(default.train, epochs), "never": partial(never.train, epochs)})
-    ours, theirs = ([epochs * seconds for seconds in times[name]] for name in ("default", "never"))
+        # Turns of one epoch cancel most noise. The interval goes by the clock, so it saves twice as often as it would.
+        epochs = round(25 / never.train(2))
+        turns = [interleave(epochs, {"default": default.train, "never": never.train}) for _ in range(repeats)]
+    ours, theirs = ([sum(times[name]) for times in turns] for name in ("default", "never"))
     yield Figure("Training time with default checkpoints of 100 MB", "No checkpoints", "s", ours, theirs, at_most=1.02)
 
 
-def _epochs_per_second(contender: Contender, seconds: float, kill_at: float | None = None) -> float:
-    """Only epochs that were not trained before count."""
+def _turn(contender: Contender, seconds: float, kill_at: float = math.inf) -> tuple[int, float]:
+    """The epochs that were not trained before, and the seconds that they took."""
     began, first = time.monotonic(), contender.epoch
     while (spent := time.monotonic() - began) < seconds:
         contender.release()
-        if kill_at is not None and spent >= kill_at:
-            kill_at = None
+        if spent >= kill_at:
+            kill_at = math.inf
+            time.sleep(random.uniform(0, contender.seconds / 2))
             os.kill(random.choice(contender.pids), signal.SIGKILL)
         contender.arrive()
-    return (contender.epoch - first) / spent
+    return contender.epoch - first, spent
+
+
+def _minute(hit: Contender, calm: Contender) -> list[float]:
+    """Epochs per second of each, over one minute of the run that loses a worker."""
+    turns: list[list[tuple[int, float]]] = [[], []]
+    fatal = random.randrange(8)
+    while (left := 60 - sum(seconds for _, seconds in turns[0])) > 0:
+        turns[0].append(_turn(hit, min(5, left), random.uniform(0, 3) if len(turns[0]) == fatal else math.inf))
+        turns[1].append(_turn(calm, 0.8))
+    return [sum(epochs for epochs, _ in own) / sum(seconds for _, seconds in own) for own in turns]
 
 
 def useful(repeats: int) -> Iterator[Figure]:
@@ -111,10 +123,7 @@ def useful(repeats: int) -> Iterator[Figure]:
     with Bench() as bench:
         hit, calm = (under_tflaunch(bench, ["mlp"]) for _ in range(2))
         warm_up(hit, calm)
-        measures = {
-            "hit": lambda: _epochs_per_second(hit, 60, kill_at=random.uniform(5, 50)),
-            "calm": partial(_epochs_per_second, calm, 15),
-        }
-        rates = interleave(max(repeats, MINUTES), measures)
-    measure = "Useful training, with one kill a minute"
-    yield Figure(measure, "An undisturbed run", "epochs/s", rates["hit"], rates["calm"], at_least=0.95)
+        ours, theirs = map(list, zip(*(_minute(hit, calm) for _ in range(max(repeats, MINUTES))), strict=True))
+    yield Figure(
+        "Useful training, with one kill a minute", "An undisturbed run", "epochs/s", ours, theirs, at_least=0.95
+    )

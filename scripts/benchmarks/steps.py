@@ -42,6 +42,8 @@ def _milliseconds(repeats: int, model: Model, **contenders: Contender) -> dict[s
     warm_up(*contenders.values())
 
     def step(contender: Contender) -> float:
+        if len(contenders) > 3:  # after so long a pause, a virtual machine may first have to fetch its memory
+            contender.train()
         return 1000 * contender.train() / model[3]
 
     return interleave(repeats, {name: partial(step, contender) for name, contender in contenders.items()})

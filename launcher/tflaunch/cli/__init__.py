@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import os
-import sys
 from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
-from tflaunch import __version__, text
+from tflaunch import __version__
 from tflaunch.cli import checks, control, inspect, project, start, studies, worker
-from tflaunch.errors import UsageError
 
 app = typer.Typer(
     name="tflaunch",
@@ -47,16 +44,3 @@ def _options(
     ] = False,
 ) -> None:
     pass
-
-
-def main() -> None:
-    try:
-        app()
-    except UsageError as error:
-        print(f"tflaunch: {text.printable(str(error))}", file=sys.stderr)
-        sys.exit(2)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except OSError as error:
-        print(f"tflaunch: {text.printable(str(error))}", file=sys.stderr)
-        sys.exit(1)

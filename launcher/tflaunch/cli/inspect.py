@@ -16,13 +16,9 @@ from tflaunch.store import runs
 
 def status(name: options.Name = None, as_json: options.Json = False) -> None:
     """Show one run."""
-    summary = runs.summarize(runs.find(name))
-    if as_json:
-        print(json.dumps(summary.public(), indent=2))
-    else:
-        from tflaunch.ui.tables import print_status
+    from tflaunch.ui.status import show_status
 
-        print_status(summary)
+    show_status(name, as_json=as_json)
 
 
 def ls(as_json: options.Json = False) -> None:

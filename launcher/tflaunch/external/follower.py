@@ -11,7 +11,7 @@ from tflaunch.errors import UsageError
 from tflaunch.external.cluster import Cluster
 from tflaunch.external.door import Line, identity
 from tflaunch.external.member import Member
-from tflaunch.external.output import Output
+from tflaunch.external.output import FIRST_REMINDER, REMINDER, Output
 from tflaunch.protocol import Message
 from tflaunch.supervisor.connection import Context
 from tflaunch.supervisor.host_policy import SILENCE
@@ -19,7 +19,6 @@ from tflaunch.supervisor.loop import AGENT_EXIT_TIME, PING_INTERVAL, STALL, TICK
 
 DIAL_TIME = 2.0
 DIAL_PAUSE = 0.2
-REMINDER = 30.0
 
 
 class Follower:
@@ -35,7 +34,7 @@ class Follower:
         self._dialler = ThreadPoolExecutor(1)  # a name can take long to resolve, and the agent must hear from us
         self._dialling: Future[socket.socket] | None = None
         self._dialled_at = self._pinged_at = 0.0
-        self._remind_at = time.monotonic() + 5
+        self._remind_at = time.monotonic() + FIRST_REMINDER
 
     def run(self) -> int:
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -94,7 +93,7 @@ class Follower:
         line, self.line = self.line, None
         line.close()
         if self.joined:
-            self._remind_at = time.monotonic() + 5
+            self._remind_at = time.monotonic() + FIRST_REMINDER
         self.joined = self.awaits_end = False
         if self.member and self.has_worker:
             self.member.send({"type": "clear", "attempt": self.member.attempt})

@@ -12,7 +12,7 @@ from tflaunch.external import record as records
 from tflaunch.external.cluster import Cluster
 from tflaunch.external.door import Door, Line, identity
 from tflaunch.external.member import PORT_TIME, Member
-from tflaunch.external.output import Output
+from tflaunch.external.output import FIRST_REMINDER, REMINDER, Output
 from tflaunch.protocol import JOURNALED, Message
 from tflaunch.spec.config import RunConfig
 from tflaunch.store.paths import RunPaths
@@ -21,7 +21,6 @@ from tflaunch.supervisor.connection import version_mismatch
 from tflaunch.supervisor.loop import AGENT_EXIT_TIME, Supervisor
 from tflaunch.supervisor.state import Action, Connect, Disconnect, Host, Launch, Outcome, Send
 
-REMINDER = 30.0
 PROGRESS_INTERVAL = 1.0
 _REPORTS = (*JOURNALED, "ready", "beat", "started", "done", "stopped", "error", "exited", "frozen", "stack", "cleared")
 _ABOUT_HOSTS = ("lost", "unusable", "pause", "terminated")
@@ -45,7 +44,7 @@ class Leader(Supervisor):
         self.facts: dict[str, Message] = {}
         self.door: Door | None = None
         self.has_record = record.attempt >= 0
-        self.reminded_at = self.progress_at = 0.0
+        self.remind_at, self.progress_at = FIRST_REMINDER, 0.0
         self.signalled: int | None = None
         self.state.limits = replace(self.state.limits, hosts_are_replaced=True)
         self.state.hosts = {endpoint: Host() for endpoint in cluster.endpoints}
@@ -81,11 +80,11 @@ class Leader(Supervisor):
         absent = [endpoint for endpoint in self.cluster.endpoints[1:] if endpoint not in self.members]
         if absent and self.state.phase == "waiting":
             self._open_door()
-            if self.now - self.reminded_at > REMINDER:
-                self.reminded_at = self.now
+            if self.now > self.remind_at:
+                self.remind_at = self.now + REMINDER
                 self.output.say(f"waiting for {', '.join(absent[:4])}" + " and more" * (len(absent) > 4))
         else:
-            self.reminded_at = self.now - REMINDER + 5
+            self.remind_at = self.now + FIRST_REMINDER
 
     def _open_door(self) -> None:
         welcome = {"type": "welcome", "run": identity(self.config, self.cluster), "seed": self.config.training.seed}

@@ -11,6 +11,8 @@ from tflaunch.protocol import EVENT_MARK, Message
 from tflaunch.store.paths import RunPaths
 from tflaunch.ui.tail import MAX_BACKLOG, Tail
 
+FIRST_REMINDER, REMINDER = 5.0, 30.0  # seconds until a worker says whom it waits for, and says it again
+
 
 class Output:
     def __init__(self, paths: RunPaths, rank: int, *, events: bool) -> None:
