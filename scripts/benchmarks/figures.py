@@ -33,7 +33,7 @@ class Figure:
         return {**asdict(self), **spread, "met": self.is_met}
 
     def as_row(self) -> list[str]:
-        ours, theirs = (f"{statistics.median(values):.3g}" for values in (self.ours, self.theirs))
+        ours, theirs = (f"{float(f'{statistics.median(values):.3g}'):,g}" for values in (self.ours, self.theirs))
         ratio = f"{statistics.median(self.ratios):.3f} ({min(self.ratios):.2f} to {max(self.ratios):.2f})"
         target = f"{self.at_most} or less" if self.at_most else f"{self.at_least} or more" if self.at_least else ""
         verdict = {True: ": met", False: ": **missed**", None: ""}[self.is_met]
