@@ -278,7 +278,7 @@ def test_a_flag_beats_the_spec_in_a_dry_run(light):
 def test_quick_commands_import_nothing_heavy(light, args):
     light.run("up", light.write("ok.py", ""))
     imports = light.python("-X", "importtime", "-m", "tflaunch", *args)
-    assert "tflaunch.cli" in imports
+    assert ("tflaunch.ui.status" if "status" in args else "tflaunch.cli") in imports
     assert not any(heavy in imports for heavy in ("tensorflow", "keras\n", "numpy"))
 
 
