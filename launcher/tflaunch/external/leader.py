@@ -213,7 +213,7 @@ class Leader(Supervisor):
 
     def conclude(self, outcome: Outcome) -> None:
         if outcome.state == "succeeded":
-            self.record.finished_script = records.script_digest(self.config)
+            self.record.finished_script = self.config.script_digest()
             self._save_record()
         super().conclude(outcome)
         self.output.say(self._describe(outcome))

@@ -30,12 +30,6 @@ class Record:
         write_atomically(folder / FILE, json.dumps({"format": FORMAT, **asdict(self)}).encode())
 
 
-def script_digest(config: RunConfig) -> str:
-    with suppress(OSError):
-        return hashlib.sha256(Path(config.project, config.script).read_bytes()).hexdigest()
-    return ""
-
-
 def claim(folder: Path, config: RunConfig, seed: int | None) -> Record:
     """The same name must mean the same run, or a new job would silently end with an old one's weights."""
     command = shlex.join([Path(config.script).name, *config.args])
@@ -70,7 +64,7 @@ def _require_same_run(folder: Path, old: Record | None, new: Record, config: Run
         what = "a run with another script or other arguments"
     elif seed not in (None, old.seed):
         what = f"a run with the seed {old.seed}"
-    elif old.finished_script not in (None, script_digest(config)):
+    elif old.finished_script not in (None, config.script_digest()):
         what = "a finished run of an earlier version of the script"
     else:
         return

@@ -17,7 +17,7 @@ from tflaunch.external.output import Output
 from tflaunch.spec.config import RunConfig
 from tflaunch.store import runs
 from tflaunch.store.files import write_atomically
-from tflaunch.store.journal import JournalReader
+from tflaunch.store.journal import fold
 from tflaunch.store.paths import RunPaths
 from tflaunch.supervisor import spawn
 from tflaunch.supervisor.connection import Context
@@ -54,10 +54,8 @@ def _lead(
     runs.take_requests(paths)
     if not paths.journal.exists():
         spawn.begin_journal(paths, config)
-    reader = JournalReader(paths)
-    reader.read()
     # With its checkpoint folder moved away, an old name stands for a new run.
-    leader = Leader(paths, config, env, cluster, record, output, fresh=reader.summary.launched and record.attempt < 0)
+    leader = Leader(paths, config, env, cluster, record, output, fresh=fold(paths).launched and record.attempt < 0)
     if not config.checkpoint_dir:
         output.say(f"checkpoints go to {paths.checkpoints}. If this machine can be replaced, give --checkpoint-dir")
     leader.run()

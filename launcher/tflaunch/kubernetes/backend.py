@@ -17,9 +17,9 @@ from tflaunch.kubernetes.launch import Launch
 from tflaunch.spec.config import RunConfig
 from tflaunch.store import runs
 from tflaunch.store.files import try_lock
-from tflaunch.store.journal import JournalReader
+from tflaunch.store.journal import fold
 from tflaunch.store.paths import RunPaths
-from tflaunch.store.summary import Event, Summary
+from tflaunch.store.summary import Event
 from tflaunch.supervisor import spawn
 
 WATCHER = "tflaunch.kubernetes"
@@ -50,10 +50,10 @@ def check(config: RunConfig, env: dict[str, str]) -> str:
 
 
 def submit(paths: RunPaths, config: RunConfig, env: dict[str, str], lock: int, *, fresh: bool) -> None:
-    previous, summary = Launch.load(paths), _summary(paths)
+    previous, summary = Launch.load(paths), fold(paths)
     number = previous.number + 1 if previous else 0
     name = manifests.object_name(config, number)
-    first_attempt = summary.attempt + 1 if summary.launched else 0
+    first_attempt = summary.next_attempt
     if previous and previous.generation == config.generation:
         first_attempt = previous.first_attempt
     manifests.check(config, env)
@@ -77,11 +77,11 @@ def look(paths: RunPaths) -> Event | None:
     if (lock := try_lock(paths.supervisor_lock)) is None:
         return None
     try:
-        if not _summary(paths).ended:
+        if not fold(paths).ended:
             spawn.detach(paths, lock, WATCHER, ["--takeover"])
     finally:
         os.close(lock)
-    if runs.is_supervised(paths) or _summary(paths).ended:
+    if runs.is_supervised(paths) or fold(paths).ended:
         return None
     return _failed(f"the job may still run, but its watcher does not start (see {paths.supervisor_log})")
 
@@ -90,8 +90,8 @@ def stop(paths: RunPaths, *, force: bool) -> None:
     """While the run is live only its Job goes. The watcher deletes the rest once the pods have checkpointed."""
     if (launch := Launch.load(paths)) is None:
         return
-    unwatched = not _summary(paths).ended and not runs.is_supervised(paths) and look(paths)
-    ended = _summary(paths).ended
+    unwatched = not fold(paths).ended and not runs.is_supervised(paths) and look(paths)
+    ended = fold(paths).ended
     try:
         launch.delete(*([] if ended or unwatched else ["job"]))
     except KubectlError as error:
@@ -134,12 +134,6 @@ def _create(launch: Launch, objects: list[manifests.Object]) -> None:
             command = f"kubectl delete {','.join(launch.kinds)} {launch.name} --ignore-not-found"
             raise KubectlError(f"{error}\nSome of its objects may be left. Remove them with `{command}`.") from None
         raise
-
-
-def _summary(paths: RunPaths) -> Summary:
-    reader = JournalReader(paths)
-    reader.read()
-    return reader.summary
 
 
 def _failed(message: str) -> Event:

@@ -15,7 +15,7 @@ from tflaunch.slurm.jobs import Job
 from tflaunch.spec.config import RunConfig
 from tflaunch.store import runs
 from tflaunch.store.files import write_atomically
-from tflaunch.store.journal import JournalReader, JournalWriter
+from tflaunch.store.journal import JournalWriter, fold
 from tflaunch.store.paths import RunPaths
 from tflaunch.store.summary import Event
 from tflaunch.transports.slurm import call
@@ -43,7 +43,7 @@ def submit(paths: RunPaths, config: RunConfig, env: dict[str, str], lock: int, *
     except UsageError as error:
         raise UsageError(f"Slurm refused the job:\n{error}" if "sbatch:" in str(error) else str(error)) from None
     journal = JournalWriter(paths)
-    Job(job_id, journal.summary.attempt + 1 if journal.summary.launched else 0).save(paths)
+    Job(job_id, journal.summary.next_attempt).save(paths)
     journal.write("supervisor", pid=None, fresh=fresh)
     journal.write("job", id=job_id)
     journal.close()
@@ -67,12 +67,11 @@ def look(paths: RunPaths) -> Event | None:
         return {"state": "starting", "message": f"{name} waits in the queue" + f": {reason}" * (reason != "None")}
     if state == "CANCELLED":
         return {"state": "stopped", "message": f"{name} was cancelled"}
-    reader = JournalReader(paths)
-    reader.read()
-    if state == jobs.GONE and not reader.summary.workers:
+    summary = fold(paths)
+    if state == jobs.GONE and not summary.workers:
         return {"state": "stopped", "message": f"{name} left the queue without training, as after scancel"}
     message = f"{name} has ended" + f" as {state}" * (state != jobs.GONE) + f" (see {paths.supervisor_log})"
-    if reader.summary.supervisor_pid is None:
+    if summary.supervisor_pid is None:
         message += ". The nodes must see TFLAUNCH_HOME, the project and tflaunch's Python under the same paths"
     return {"state": "failed", "message": message}
 

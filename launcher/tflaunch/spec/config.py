@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 from tflaunch.errors import UsageError
@@ -74,6 +77,12 @@ class RunConfig:
     def has_remote_hosts(self) -> bool:
         """Hosts behind SSH, which share no files with the supervisor."""
         return not (self.in_allocation or self.external or all(host.is_local for host in self.hosts))
+
+    def script_digest(self) -> str:
+        """Of the script as it is now. Empty if it cannot be read."""
+        with suppress(OSError):
+            return hashlib.sha256(Path(self.project, self.script).read_bytes()).hexdigest()
+        return ""
 
     def to_json(self) -> bytes:
         return json.dumps({"format": FORMAT, **asdict(self)}, indent=1).encode()

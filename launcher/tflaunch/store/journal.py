@@ -55,6 +55,13 @@ class JournalReader:
             raise UsageError(f"{self.paths.root} was written by a newer tflaunch. Upgrade tflaunch to open it.")
 
 
+def fold(paths: RunPaths) -> Summary:
+    """What the journal alone says. `runs.summarize` also asks whether the run is still alive."""
+    reader = JournalReader(paths)
+    reader.read()
+    return reader.summary
+
+
 class JournalWriter:
     def __init__(self, paths: RunPaths) -> None:
         self._paths = paths

@@ -81,6 +81,10 @@ class Summary:
     def ended(self) -> bool:
         return self.state in ENDED
 
+    @property
+    def next_attempt(self) -> int:
+        return self.attempt + 1 if self.launched else 0
+
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Summary:
         summary = cls(**data)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 import signal
@@ -10,7 +9,6 @@ import time
 from collections import deque
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from tflaunch.channel import Poller
@@ -53,7 +51,7 @@ class Supervisor:
         self.hosts = {host.name: host for host in config.hosts}
         self.recorder = Recorder(JournalWriter(paths), env.values())
         self.summary = self.recorder.journal.summary
-        first = self.summary.attempt + 1 if self.summary.launched else 0
+        first = self.summary.next_attempt
         self.was_cut_off = bool(self.summary.workers) and not self.summary.ended
         self.was_asked_to_stop = False
         self.state = State(
@@ -79,7 +77,7 @@ class Supervisor:
         )
         self.conversation: Conversation | None = None
         self.reference: Connection | None = None  # whose versions the other hosts must have
-        self.script_digest = self._digest_script()
+        self.script_digest = config.script_digest()
         self.now = 0.0
 
     def run(self) -> None:
@@ -158,7 +156,7 @@ class Supervisor:
 
     def _launch(self, attempt: int, hosts: tuple[str, ...]) -> None:
         # Other workers run their sources as first read, but nothing is loaded into a raw one.
-        if self.config.raw and self._digest_script() != self.script_digest:
+        if self.config.raw and self.config.script_digest() != self.script_digest:
             reason = f"{self.config.script} has changed since the run began. `tflaunch restart` takes the edits"
             self.events.append({"type": "abort", "message": reason})
             self.conversation = None
@@ -207,11 +205,6 @@ class Supervisor:
         other = next((other for other in self.connections.values() if other.facts and other.needs_copies), None)
         if other:
             other.mirror.push()
-
-    def _digest_script(self) -> bytes | None:
-        with suppress(OSError):
-            return hashlib.sha256(Path(self.config.project, self.config.script).read_bytes()).digest()
-        return None
 
     def close_connections(self) -> None:
         for connection in self.connections.values():

@@ -52,9 +52,7 @@ def restart(paths: RunPaths, config: RunConfig, *, fresh: bool) -> None:
     if config.scheduler and not runs.summarize(paths).ended:  # a queued job holds no lock
         raise _already_running(paths)
     with supervisor_lock(paths) as lock:
-        reader = journal.JournalReader(paths)
-        reader.read()
-        if reader.summary.state == "succeeded" and not fresh:
+        if journal.fold(paths).state == "succeeded" and not fresh:
             raise UsageError(f"{paths.root.name} has succeeded. To train it again from the start, add --fresh.")
         if fresh:
             config.generation += 1

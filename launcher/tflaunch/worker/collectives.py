@@ -34,14 +34,14 @@ _compiling = False
 _timings: list[tuple[Any, list[Tensor]]] = []
 
 
-def _graph() -> Any:
+def current_graph() -> Any:
     return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
 
 
 @contextmanager
 def timed() -> Iterator[list[Tensor]]:
     """Collects the seconds that each exchange takes, but for those in a nested function or branch."""
-    _timings.append((_graph(), []))
+    _timings.append((current_graph(), []))
     try:
         yield _timings[-1][1]
     finally:
@@ -69,7 +69,7 @@ def compiled(wanted: bool) -> Iterator[None]:
     global _compiling
     outer, _compiling = _compiling, wanted
     try:
-        with tf.xla.experimental.jit_scope(wanted) if wanted != outer and _graph() else nullcontext():
+        with tf.xla.experimental.jit_scope(wanted) if wanted != outer and current_graph() else nullcontext():
             yield
     finally:
         _compiling = outer
@@ -84,7 +84,7 @@ def _collective(op: Any, flat: Tensor, on_host: bool, **attributes: Any) -> Tens
     group_key, device, hint, token = _group(on_host)
     size = flat.shape[0] if flat.shape[0] is not None else tf.size(flat)
     kind = _DTYPES.index(flat.dtype) + 4 * bool(attributes)
-    began = _clock_after(flat) if _timings and _timings[-1][0] is _graph() else None
+    began = _clock_after(flat) if _timings and _timings[-1][0] is current_graph() else None
     with tf.device(device), tf.control_dependencies([] if began is None else [began]):
         result = op(
             input=flat,

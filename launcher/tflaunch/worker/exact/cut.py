@@ -59,7 +59,7 @@ class Cut:
         self.start = min(start, rows - 1) if known else tf.minimum(start, rows - 1)
         self.weight = tf.cast(weight_of(count, rows), tf.float32) * tf.cast(count > 0, tf.float32)
         self.inverse = tf.math.divide_no_nan(1.0, self.weight)
-        self.graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+        self.graph = collectives.current_graph()
         self.already_cut = False  # whether the batch holds only this worker's rows
         self.may_defer_update = False
         self.must_retrace = False
@@ -79,7 +79,7 @@ class Cut:
     @property
     def at_top_level(self) -> bool:
         """Tensors from a nested function or branch cannot wait for the end of the step."""
-        return self.graph is (None if tf.executing_eagerly() else tf.compat.v1.get_default_graph())
+        return self.graph is collectives.current_graph()
 
     def weighted(self, value: Tensor) -> Tensor:
         wide = tf.cast(value, tf.float64 if value.dtype == tf.float64 or not value.dtype.is_floating else tf.float32)
