@@ -1,5 +1,6 @@
 """`up` and the other commands against a real control plane, with `kubelet.py` running the pods."""
 
+import base64
 import json
 import os
 import shutil
@@ -168,6 +169,10 @@ def test_arguments_and_secrets_arrive_as_given(lab, namespace, kubelet):
     status, (secret,) = lab.status(), namespace.list("secrets")
     assert [worker["host"] for worker in status["workers"]] == [f"{secret['metadata']['name']}-{n}" for n in (0, 1)]
     assert "annotations" not in secret["metadata"] and "s3cret" not in json.dumps(namespace.list("pods"))
+    joining = base64.b64decode(secret["data"]["TFLAUNCH_JOIN_SECRET"]).decode()
+    kept = [path.read_text(errors="replace") for path in lab.folder().rglob("*") if path.is_file()]
+    shown = [json.dumps(namespace.list("pods")), *(one.output for one in kubelet.containers.values())]
+    assert len(joining) == 64 and not any(joining in text for text in (*kept, *shown))
     assert "succeeded" in lab.run("down") and not namespace.objects()
     lab.assert_no_processes()
 
@@ -256,6 +261,19 @@ def test_ctrl_c_waits_for_the_pods_and_deletes_the_objects(lab, namespace, kubel
     assert [one.code for one in kubelet.containers.values()] == [143, 143]
     assert (lab.status()["state"], lab.status()["message"], namespace.objects()) == ("stopped", "", [])
     lab.assert_no_processes()
+
+
+def test_pods_without_a_secret_join_by_address_and_a_deleted_run_takes_its_job_along(lab, namespace, kubelet):
+    lab.write("manifests.yaml", lab.run("up", "--dry-run", "-n", 2, "counter.py"))
+    lab.run("create", "-f", "manifests.yaml", program="kubectl")
+    until(lambda: sum("count 1\n" in one.output for one in list(kubelet.containers.values())) == 2)
+    assert not namespace.list("secrets")
+    before = namespace.objects()
+    lab.run("up", "--detach", "counter.py")
+    wait_for_counting(lab, 0, ranks=[0])
+    shutil.rmtree(lab.folder())
+    lab.assert_no_processes(timeout=60)
+    assert namespace.objects() == before and not list(lab.home.glob("runs/*"))
 
 
 def test_down_now_ends_a_stuck_pod_and_gives_up_on_a_lost_cluster(lab, namespace, kubelet, tmp_path):

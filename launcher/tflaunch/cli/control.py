@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import time
 from typing import Annotated
 
 import typer
@@ -10,15 +12,18 @@ from tflaunch import text
 from tflaunch.cli import options
 from tflaunch.cli.watching import Watcher, wait_until
 from tflaunch.errors import UsageError
-from tflaunch.spec.config import RunConfig
+from tflaunch.protocol import Message
 from tflaunch.spec.values import MAX_WORKERS
-from tflaunch.store import runs
+from tflaunch.store import runs, stored
 from tflaunch.store.summary import EXIT_CODES, Summary
 
 
+def _outcome(summary: Summary) -> str:
+    return f"{summary.state} at step {summary.step:,}" + f": {summary.message}" * bool(summary.message)
+
+
 def _print_outcome(summary: Summary) -> None:
-    why = f": {summary.message}" if summary.message else ""
-    print(text.printable(f"tflaunch: {summary.name} {summary.state} at step {summary.step:,}{why}"))
+    print(text.printable(f"tflaunch: {summary.name} {_outcome(summary)}"))
 
 
 def attach(name: options.Name = None) -> None:
@@ -51,20 +56,46 @@ def scale(
 ) -> None:
     """Change a live run's size without losing a step."""
     paths = runs.find(name)
-    if (summary := runs.summarize(paths)).ended:
+    follower = runs.Follower(paths)
+    if (summary := follower.poll()[0]).ended:
         raise UsageError(f"{name} has {summary.state}. Use `tflaunch restart {name} --workers {workers}`.")
     if summary.raw:
         raise UsageError(f"{name} runs under --raw, so it has no checkpoints and would start over.")
-    config = RunConfig.from_json(paths.config.read_bytes())
+    config = stored.config(paths)
     if config.external:
         raise UsageError(f"{name} has the size that its TF_CONFIG gives it.")
     if config.scheduler == "kubernetes":
         raise UsageError(f"a Job has a fixed size. Use `tflaunch down {name}`, then `restart --workers {workers}`.")
-    runs.request(paths, {"type": "scale", "workers": workers})
-    summary = wait_until(
-        paths, lambda now: len(now.workers) == workers and all(w.state != "starting" for w in now.workers)
-    )
-    if summary.ended:
-        _print_outcome(summary)
-        raise typer.Exit(EXIT_CODES[summary.state])
-    print(f"tflaunch: {name} now has {text.plural(workers, 'worker')}")
+    request = {"type": "scale", "workers": workers, "id": os.urandom(8).hex()}
+    try:
+        runs.request(paths, request)
+    except OSError as error:
+        raise UsageError(f"cannot leave the request in {paths.requests}: {error.strerror}.") from None
+    code, outcome = _await_size(follower, request)
+    print(text.printable(f"tflaunch: {name} {outcome}"))
+    raise typer.Exit(code)
+
+
+def _await_size(follower: runs.Follower, request: Message) -> tuple[int, str]:
+    """The exit code, and what has come of the request."""
+    wanted, taken, launched = text.plural(request["workers"], "worker"), False, False
+    while True:
+        summary, events = follower.poll()
+        if summary.ended:
+            runs.wait_for_processes(follower.paths)
+            return EXIT_CODES[summary.state], _outcome(summary)
+        for event in events:
+            launched |= taken and event["type"] == "attempt"
+            if event["type"] == "request":
+                later = event["request"]
+                if later["type"] == "stop":
+                    return EXIT_CODES["stopped"], f"is being stopped, so it does not go to {wanted}"
+                if taken and later["workers"] != request["workers"]:
+                    return 1, f"does not go to {wanted}, because a later `scale` has asked for {later['workers']}"
+                taken |= later == request
+        if summary.workers and all(worker.state != "starting" for worker in summary.workers):
+            if len(summary.workers) == request["workers"]:
+                return 0, f"now has {wanted}"
+            if launched:
+                return 1, f"goes on with {len(summary.workers)} of {wanted}, until its lost hosts are back"
+        time.sleep(0.05)

@@ -7,12 +7,20 @@ from typing import Annotated
 
 import typer
 
-from tflaunch.spec.values import MAX_WORKERS
+from tflaunch.spec.values import MAX_WORKERS, check_path
 from tflaunch.store import runs
 
 
 def _run_names(incomplete: str) -> list[str]:
     return [paths.root.name for paths in runs.all_runs() if paths.root.name.startswith(incomplete)]
+
+
+def path(given: str | Path) -> Path:
+    """The parser of every option that takes a file or a folder."""
+    try:
+        return Path(check_path(str(given)))
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
 
 
 _NAME = typer.Argument(metavar="NAME", autocompletion=_run_names, help="The run.", show_default=False)
@@ -29,7 +37,10 @@ Workers = Annotated[
     ),
 ]
 Cluster = Annotated[
-    Path | None, typer.Option("-c", "--cluster", help="The spec. Default: ./cluster.yaml if it exists.")
+    Path | None,
+    typer.Option(
+        "-c", "--cluster", metavar="FILE", parser=path, help="The spec. Default: ./cluster.yaml if it exists."
+    ),
 ]
 Python = Annotated[
     str | None,

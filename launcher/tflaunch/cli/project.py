@@ -12,7 +12,9 @@ from tflaunch.cli import options
 from tflaunch.store import runs
 
 
-def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to write.")] = Path()) -> None:
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="[DIR]", parser=options.path, help="Where to write.")] = Path(),
+) -> None:
     """Write a commented cluster.yaml and the example workloads. Existing files are left as they are."""
     from tflaunch.store.examples import copy_examples
 
@@ -29,14 +31,12 @@ def clean(
     ] = False,
 ) -> None:
     """Remove old run data from the remote hosts. What has come back to this machine stays."""
-    from tflaunch.spec.config import RunConfig
+    from tflaunch.store import stored
     from tflaunch.supervisor import cleaning, settings
 
-    live = [
-        RunConfig.from_json(paths.config.read_bytes()).run_id for paths in runs.all_runs() if runs.is_supervised(paths)
-    ]
+    live = [stored.config(paths).run_id for paths in runs.all_runs() if runs.is_supervised(paths)]
     if name:
-        config = RunConfig.from_json(runs.find(name).config.read_bytes())
+        config = stored.config(runs.find(name))
         hosts, remote, only = config.hosts, config.remote, config.run_id
     else:
         spec = settings.find_spec(cluster)

@@ -35,7 +35,13 @@ def sweep(
     new: Annotated[bool, typer.Option("--new", help="Measure again, though this command has a sweep already.")] = False,
     output: Annotated[
         Path | None,
-        typer.Option("-o", "--output", metavar="DIR", help="Where the CSV and JSON go. Default: the sweep's folder."),
+        typer.Option(
+            "-o",
+            "--output",
+            metavar="DIR",
+            parser=options.path,
+            help="Where the CSV and JSON go. Default: the sweep's folder.",
+        ),
     ] = None,
     as_json: options.Json = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the points and start nothing.")] = False,
@@ -86,7 +92,13 @@ def report(
     ] = None,
     output: Annotated[
         Path | None,
-        typer.Option("-o", "--output", metavar="FILE", help="The page, or - for stdout. Default: NAME-report.html."),
+        typer.Option(
+            "-o",
+            "--output",
+            metavar="FILE",
+            parser=options.path,
+            help="The page, or - for stdout. Default: NAME-report.html.",
+        ),
     ] = None,
 ) -> None:
     """Write one self-contained HTML page about one run or several."""

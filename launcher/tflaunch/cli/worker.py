@@ -19,7 +19,7 @@ def worker(
     ] = None,
     seed: options.Seed = None,
     checkpoint_dir: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="A folder that outlives rank 0's machine.")
+        Path | None, typer.Option(metavar="DIR", parser=options.path, help="A folder that outlives rank 0's machine.")
     ] = None,
     checkpoint_every: options.CheckpointEvery = None,
     checkpoint_keep: Annotated[int | None, typer.Option(min=1, help="How many checkpoints to keep.")] = None,

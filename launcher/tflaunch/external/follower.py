@@ -6,13 +6,16 @@ import signal
 import socket
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 
 from tflaunch.errors import UsageError
+from tflaunch.external import admission
 from tflaunch.external.cluster import Cluster
 from tflaunch.external.door import Line, identity
 from tflaunch.external.member import Member
 from tflaunch.external.output import FIRST_REMINDER, REMINDER, Output
 from tflaunch.protocol import Message
+from tflaunch.spec.config import JOIN_SECRET_VARIABLE
 from tflaunch.supervisor.connection import Context
 from tflaunch.supervisor.host_policy import SILENCE
 from tflaunch.supervisor.loop import AGENT_EXIT_TIME, PING_INTERVAL, STALL, TICK
@@ -22,8 +25,9 @@ DIAL_PAUSE = 0.2
 
 
 class Follower:
-    def __init__(self, context: Context, cluster: Cluster, output: Output) -> None:
+    def __init__(self, context: Context, cluster: Cluster, output: Output, secret: str = "") -> None:
         self.context, self.cluster, self.output = context, cluster, output
+        self.secret = secret
         self.member: Member | None = None
         self.line: Line | None = None
         self.joined = False
@@ -34,6 +38,7 @@ class Follower:
         self._dialler = ThreadPoolExecutor(1)  # a name can take long to resolve, and the agent must hear from us
         self._dialling: Future[socket.socket] | None = None
         self._dialled_at = self._pinged_at = 0.0
+        self._calls = 0
         self._remind_at = time.monotonic() + FIRST_REMINDER
 
     def run(self) -> int:
@@ -78,7 +83,7 @@ class Follower:
             self.output.say(f"waiting for rank 0 at {self.cluster.endpoints[0]}")
         if not self._dialling and now - self._dialled_at > DIAL_PAUSE:
             self._dialled_at = now
-            self._dialling = self._dialler.submit(socket.create_connection, self.cluster.address(0), DIAL_TIME)
+            self._dialling = self._dialler.submit(self._call)
         if self._dialling and self._dialling.done():
             dialled, self._dialling = self._dialling, None
             try:
@@ -87,6 +92,17 @@ class Follower:
             except (OSError, UnicodeError):
                 return
             self.line.on_message, self.line.on_close = self._obey, self._hang_up
+
+    def _call(self) -> socket.socket:
+        """Rank 0 knows a worker by its address in TF_CONFIG, which need not be the one that the route would choose.
+        Nor need it lead to rank 0, so the calls take turns.
+        """
+        self._calls += 1
+        if self._calls % 2 and not self.secret:
+            with suppress(OSError):
+                own = self.cluster.address(self.cluster.rank)[0]
+                return socket.create_connection(self.cluster.address(0), DIAL_TIME, (own, 0))
+        return socket.create_connection(self.cluster.address(0), DIAL_TIME)
 
     def _hang_up(self) -> None:
         assert self.line
@@ -103,6 +119,13 @@ class Follower:
         if not self.joined:
             if type == "welcome":
                 self._join(order)
+            elif type == "challenge" and self.secret and self.line:
+                self.line.send({"type": "proof", "text": admission.proof(self.secret, str(order.get("text")))})
+            elif type in ("challenge", "refused"):
+                raise UsageError(
+                    f"rank 0 at {self.cluster.endpoints[0]} has a {JOIN_SECRET_VARIABLE} that this worker does not. "
+                    "All workers of a run must have the same."
+                )
         elif type in ("say", "end"):
             self.output.say(order["message"])
             self.exit_code = order.get("code", self.exit_code)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ipaddress
 import signal
 import time
 from contextlib import suppress
@@ -14,16 +15,29 @@ from tflaunch.external.door import Door, Line, identity
 from tflaunch.external.member import PORT_TIME, Member
 from tflaunch.external.output import FIRST_REMINDER, REMINDER, Output
 from tflaunch.protocol import JOURNALED, Message
-from tflaunch.spec.config import RunConfig
+from tflaunch.spec.config import JOIN_SECRET_VARIABLE, RunConfig
 from tflaunch.store.paths import RunPaths
 from tflaunch.store.summary import EXIT_CODES, Event
 from tflaunch.supervisor.connection import version_mismatch
 from tflaunch.supervisor.loop import AGENT_EXIT_TIME, Supervisor
-from tflaunch.supervisor.state import Action, Connect, Disconnect, Host, Launch, Outcome, Send
+from tflaunch.supervisor.state import Action, Connect, Disconnect, Host, Launch, Outcome, Send, State
 
 PROGRESS_INTERVAL = 1.0
+MAX_REFUSALS_TOLD = 8
 _REPORTS = (*JOURNALED, "ready", "beat", "started", "done", "stopped", "error", "exited", "frozen", "stack", "cleared")
 _ABOUT_HOSTS = ("lost", "unusable", "pause", "terminated")
+_NONSENSE = ValueError, LookupError, TypeError, AttributeError
+
+
+def _checked_ready(message: Message) -> Message:
+    """Its addresses will pass the port filter."""
+    addresses = [str(ipaddress.ip_address(str(address))) for address in message["addresses"]]
+    gpu = message.get("gpu") and str(message["gpu"])
+    return {"type": "ready", "addresses": addresses, "versions": dict(message["versions"]), "gpu": gpu or None}
+
+
+def _lost_for(host: str, error: Exception) -> Message:
+    return {"type": "lost", "host": host, "reason": f"it sent a message that makes no sense ({type(error).__name__})"}
 
 
 class Leader(Supervisor):
@@ -37,12 +51,15 @@ class Leader(Supervisor):
         output: Output,
         *,
         fresh: bool,
+        secret: str = "",
     ) -> None:
         super().__init__(paths, fresh=fresh, config=config, env=env)
         self.cluster, self.record, self.output = cluster, record, output
         self.members: dict[str, Member | Line] = {}
         self.facts: dict[str, Message] = {}
         self.door: Door | None = None
+        self.secret = secret
+        self.refused: set[str] = set()
         self.has_record = record.attempt >= 0
         self.remind_at, self.progress_at = FIRST_REMINDER, 0.0
         self.signalled: int | None = None
@@ -78,6 +95,8 @@ class Leader(Supervisor):
     def attend(self) -> None:
         self.output.copy()
         absent = [endpoint for endpoint in self.cluster.endpoints[1:] if endpoint not in self.members]
+        if self.door:
+            self.door.attend(absent)
         if absent and self.state.phase == "waiting":
             self._open_door()
             if self.now > self.remind_at:
@@ -89,7 +108,9 @@ class Leader(Supervisor):
     def _open_door(self) -> None:
         welcome = {"type": "welcome", "run": identity(self.config, self.cluster), "seed": self.config.training.seed}
         try:
-            self.door = self.door or Door(self.context.poller, self.cluster.address(0)[1], welcome, self._let_in)
+            self.door = self.door or Door(
+                self.context.poller, self.cluster, self.secret, welcome, self._let_in, self._on_refusal
+            )
         except OSError as error:
             if self.now - self.state.waiting_since > PORT_TIME:
                 self.events.append(
@@ -101,22 +122,45 @@ class Leader(Supervisor):
             self.door.close()
         self.door = None
 
-    def _let_in(self, line: Line, hello: Message) -> bool:
-        host, attempt = hello.get("endpoint"), hello.get("attempt")
-        if host not in self.cluster.endpoints[1:] or not isinstance(attempt, int) or host in self.members:
-            return False
-        if hello.get("run") != identity(self.config, self.cluster):
-            return False
+    def _on_refusal(self, address: str) -> None:
+        if address not in self.refused and len(self.refused) < MAX_REFUSALS_TOLD:
+            self.refused.add(address)
+            self.output.say(
+                f"turned away {address}, as no missing worker's host in TF_CONFIG has that address yet. "
+                f"Workers behind NAT or a proxy need {JOIN_SECRET_VARIABLE}"
+            )
+
+    def _let_in(self, line: Line, hello: Message) -> None:
+        host, attempt = hello["endpoint"], hello["attempt"]
         if attempt >= 0 and not self.has_record:
             message = (
                 "the other workers have trained before, but this rank 0 has no checkpoints, so training starts over"
             )
             self.recorder.record("notice", {"message": f"{message}. Keep them on a shared --checkpoint-dir"})
         self._begin_after(attempt)
-        line.on_message = partial(self._receive, host)
+        line.on_message = partial(self._hear, host, self.cluster.endpoints.index(host))
         line.on_close = partial(self._receive, host, {"type": "lost", "reason": "its `tflaunch worker` has ended"})
         self.members[host] = line
-        return True
+
+    def _hear(self, host: str, rank: int, message: Message) -> None:
+        """A follower speaks only for its own rank, and nonsense costs it its place and nothing more."""
+        try:
+            if message["type"] == "ready":
+                message = _checked_ready(message)
+            rows = message["workers"] if message["type"] == "beat" else [message]
+            if any(row.get("rank", rank) != rank for row in rows):
+                raise ValueError("another's rank")
+            self._receive(host, message)
+        except _NONSENSE as error:
+            self.events.append(_lost_for(host, error))
+
+    def _decide(self, event: Message) -> tuple[State, list[Action]]:
+        try:
+            return super()._decide(event)
+        except _NONSENSE as error:
+            if event.get("host") not in self.cluster.endpoints[1:]:
+                raise
+            return super()._decide(_lost_for(event["host"], error))
 
     def _receive(self, host: str, message: Message) -> None:
         if message["type"] == "ready":

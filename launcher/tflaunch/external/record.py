@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import json
+import os
 import shlex
-from contextlib import suppress
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from tflaunch.errors import UsageError
+from tflaunch.external.cluster import Cluster
 from tflaunch.spec.config import RunConfig
-from tflaunch.store import checkpoints
-from tflaunch.store.files import write_atomically
+from tflaunch.store import checkpoints, ownership
+from tflaunch.store.files import try_lock, write_atomically
+from tflaunch.supervisor.spawn import LOCK_TIME
 
 FORMAT = 1
-FILE = "run.json"
+FILE = ownership.WORKER_RECORD
+_LOCK = ".leader.lock"
 
 
 @dataclass
@@ -28,6 +35,45 @@ class Record:
 
     def save(self, folder: Path) -> None:
         write_atomically(folder / FILE, json.dumps({"format": FORMAT, **asdict(self)}).encode())
+
+
+@contextmanager
+def sole_leader(folder: Path, owner: ownership.Owner, cluster: Cluster, say: Callable[[str], None]) -> Iterator[None]:
+    """Every run of `tflaunch worker` with this name has the same id, so a lock keeps them to one at a time."""
+    lock = None
+    try:
+        ownership.claim(folder, owner)
+        lock = _await_lock(folder, hashlib.sha256(json.dumps(cluster.endpoints).encode()).hexdigest().encode(), say)
+    except OSError as error:
+        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+            raise _unwritable(folder, error) from None
+        say(f"warning: {folder} cannot be locked, so nothing keeps another run of this name out of it")
+    try:
+        yield
+    finally:
+        if lock is not None:
+            os.close(lock)
+
+
+def _await_lock(folder: Path, group: bytes, say: Callable[[str], None]) -> int:
+    """A rank 0 under the same TF_CONFIG is the one that this one replaces, and will end."""
+    deadline, told = time.monotonic() + LOCK_TIME, False
+    while (lock := try_lock(folder / _LOCK)) is None:
+        if time.monotonic() > deadline and not told:
+            if (folder / _LOCK).read_bytes() != group:
+                raise UsageError(
+                    f"{folder} is in use by another run named {folder.name}, under another TF_CONFIG. "
+                    "Give this one another --name or --checkpoint-dir."
+                )
+            say(f"waiting for the earlier rank 0 of {folder.name} to end")
+            told = True
+        time.sleep(0.05)
+    os.pwrite(lock, group, 0)
+    return lock
+
+
+def _unwritable(folder: Path, error: OSError) -> UsageError:
+    return UsageError(f"cannot keep checkpoints in {folder}: {error.strerror}.")
 
 
 def claim(folder: Path, config: RunConfig, seed: int | None) -> Record:
@@ -44,12 +90,12 @@ def claim(folder: Path, config: RunConfig, seed: int | None) -> Record:
         record.attempt = max([old.attempt if old else -1, *(position.attempt for position in saved)])
         record.save(folder)
     except OSError as error:
-        raise UsageError(f"cannot keep checkpoints in {folder}: {error.strerror}.") from None
+        raise _unwritable(folder, error) from None
     return record
 
 
 def _read(folder: Path) -> Record | None:
-    with suppress(FileNotFoundError, ValueError, TypeError, KeyError):
+    with suppress(FileNotFoundError, ValueError, TypeError, KeyError, AttributeError):
         data = json.loads((folder / FILE).read_bytes())
         if data.pop("format") > FORMAT:
             raise UsageError(f"{folder} was written by a newer tflaunch. Upgrade tflaunch to resume from it.")

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import math
 import os
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 from tflaunch.channel import Poller
-from tflaunch.errors import UsageError
+from tflaunch.errors import Damaged, UsageError
+from tflaunch.external import admission
 from tflaunch.external import record as records
 from tflaunch.external.cluster import Cluster
 from tflaunch.external.follower import Follower
 from tflaunch.external.leader import Leader
 from tflaunch.external.output import Output
 from tflaunch.spec.config import RunConfig
-from tflaunch.store import runs
+from tflaunch.store import ownership, runs, stored
 from tflaunch.store.files import write_atomically
 from tflaunch.store.journal import fold
 from tflaunch.store.paths import RunPaths
@@ -25,12 +27,13 @@ from tflaunch.supervisor.connection import Context
 
 def work(config: RunConfig, env: dict[str, str], cluster: Cluster, *, seed: int | None, events: bool) -> int:
     """Returns the exit code."""
+    secret = admission.take_secret()
     name, home = config.name or runs.stem(config.script), runs.runs_folder().parent
     folder = config.checkpoint_dir and os.path.join(config.checkpoint_dir, name)
     config = replace(config, name=name, external=True, checkpoint_dir=folder, workers=len(cluster.endpoints))
     config.min_workers = None
     paths = RunPaths(home / "workers" / name / f"rank-{cluster.rank}" if cluster.rank else runs.runs_folder() / name)
-    if paths.config.exists() and not RunConfig.from_json(paths.config.read_bytes()).external:
+    if _was_started_by_up(paths):
         raise UsageError(f'a run named "{name}" exists, which `tflaunch up` started. Pick another --name.')
     try:
         paths.create()
@@ -38,24 +41,41 @@ def work(config: RunConfig, env: dict[str, str], cluster: Cluster, *, seed: int 
         raise runs.unwritable(paths, error) from None
     output = Output(paths, cluster.rank, events=events)
     if cluster.rank:
-        return Follower(Context(Poller(), paths, config, env, 0, None), cluster, output).run()
+        return Follower(Context(Poller(), paths, config, env, 0, None), cluster, output, secret).run()
     if runs.is_supervised(paths):
         output.say(f"waiting for the earlier rank 0 of {name} to end")
-    with spawn.supervisor_lock(paths, math.inf):
-        return _lead(paths, config, env, cluster, seed, output)
+    with spawn.supervisor_lock(paths, math.inf), ExitStack() as stack:
+        if folder:
+            owner = ownership.Owner.here(config.run_id, paths.root)
+            stack.enter_context(records.sole_leader(Path(folder), owner, cluster, output.say))
+        return _lead(paths, config, env, cluster, seed, output, secret)
+
+
+def _was_started_by_up(paths: RunPaths) -> bool:
+    try:
+        return not stored.config(paths).external
+    except Damaged:
+        return paths.env.exists()
 
 
 def _lead(
-    paths: RunPaths, config: RunConfig, env: dict[str, str], cluster: Cluster, seed: int | None, output: Output
+    paths: RunPaths,
+    config: RunConfig,
+    env: dict[str, str],
+    cluster: Cluster,
+    seed: int | None,
+    output: Output,
+    secret: str,
 ) -> int:
     record = records.claim(Path(config.checkpoint_dir or paths.checkpoints), config, seed)
     config.training.seed = record.seed
+    spawn.begin_journal(paths, config)
     write_atomically(paths.config, config.to_json())
     runs.take_requests(paths)
-    if not paths.journal.exists():
-        spawn.begin_journal(paths, config)
     # With its checkpoint folder moved away, an old name stands for a new run.
-    leader = Leader(paths, config, env, cluster, record, output, fresh=fold(paths).launched and record.attempt < 0)
+    leader = Leader(
+        paths, config, env, cluster, record, output, fresh=fold(paths).launched and record.attempt < 0, secret=secret
+    )
     if not config.checkpoint_dir:
         output.say(f"checkpoints go to {paths.checkpoints}. If this machine can be replaced, give --checkpoint-dir")
     leader.run()

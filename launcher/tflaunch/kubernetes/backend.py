@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import json
 import os
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,7 +15,7 @@ from tflaunch.errors import UsageError
 from tflaunch.kubernetes import manifests
 from tflaunch.kubernetes.kubectl import Kubectl, KubectlError
 from tflaunch.kubernetes.launch import Launch
-from tflaunch.spec.config import RunConfig
+from tflaunch.spec.config import JOIN_SECRET_VARIABLE, RunConfig
 from tflaunch.store import runs
 from tflaunch.store.files import try_lock
 from tflaunch.store.journal import fold
@@ -38,11 +39,15 @@ def describe(config: RunConfig, env: dict[str, str]) -> str:
             return self.represent_scalar("tag:yaml.org,2002:str", value, None if plain else '"')
 
     Dumper.add_representer(str, Dumper.represent_text)
+    manifests.check(config, env)
+    # Manifests that are applied by hand must not have "***" for a secret. Without one, pods are known by address.
     objects = _draft(config, env, config.scheduler_settings.get("namespace"))
     return yaml.dump_all(objects, Dumper=Dumper, sort_keys=False, width=2**20)
 
 
 def check(config: RunConfig, env: dict[str, str]) -> str:
+    manifests.check(config, env)
+    env = _with_join_secret(config, env)
     with _refusals(env):
         kubectl = _pin(config)
         kubectl.create(_draft(config, env, kubectl.namespace), "--dry-run=server")
@@ -57,6 +62,7 @@ def submit(paths: RunPaths, config: RunConfig, env: dict[str, str], lock: int, *
     if previous and previous.generation == config.generation:
         first_attempt = previous.first_attempt
     manifests.check(config, env)
+    env = _with_join_secret(config, env)
     with _refusals(env):
         kubectl = previous.kubectl if previous else _pin(config)
         objects = manifests.build(config, env, name, kubectl.namespace)
@@ -101,13 +107,17 @@ def stop(paths: RunPaths, *, force: bool) -> None:
         raise UsageError(f"cannot delete the job {launch.name}: {error}\n{outlook}.") from None
 
 
+def _with_join_secret(config: RunConfig, env: dict[str, str]) -> dict[str, str]:
+    """Each launch has a new one, which is kept nowhere but in its Secret."""
+    return {**env, JOIN_SECRET_VARIABLE: secrets.token_hex(32)} if (config.workers or 1) > 1 else env
+
+
 def _pin(config: RunConfig) -> Kubectl:
     return Kubectl.pin(config.scheduler_settings.get("context"), config.scheduler_settings.get("namespace"))
 
 
 def _draft(config: RunConfig, env: dict[str, str], namespace: str | None) -> list[manifests.Object]:
     """For a run that does not exist yet."""
-    manifests.check(config, env)
     name = config.name or next(runs.free_names(config.script, runs.runs_folder()))
     config = replace(config, name=name, token="0" * 8)
     return manifests.build(config, dict.fromkeys(env, "***"), manifests.object_name(config, 0), namespace)

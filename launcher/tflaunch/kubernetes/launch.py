@@ -7,10 +7,9 @@ from dataclasses import asdict, dataclass
 
 from tflaunch.kubernetes.kubectl import Kubectl
 from tflaunch.kubernetes.manifests import LABEL
+from tflaunch.store import stored
 from tflaunch.store.files import write_atomically
 from tflaunch.store.paths import RunPaths
-
-_FILE = "kubernetes.json"
 
 
 @dataclass(frozen=True)
@@ -25,14 +24,18 @@ class Launch:
 
     @classmethod
     def load(cls, paths: RunPaths) -> Launch | None:
-        try:
-            data = json.loads((paths.internal / _FILE).read_bytes())
-        except FileNotFoundError:
+        def parse(text: bytes) -> Launch:
+            data = json.loads(text)
+            return cls(**{**data, "kubectl": Kubectl(**data["kubectl"])})
+
+        if not paths.kubernetes_launch.exists():
             return None
-        return cls(**{**data, "kubectl": Kubectl(**data["kubectl"])})
+        return stored.load(
+            paths.kubernetes_launch, parse, cls, f"Look for the run's Job with `kubectl get jobs -l {LABEL}`"
+        )
 
     def save(self, paths: RunPaths) -> None:
-        write_atomically(paths.internal / _FILE, json.dumps(asdict(self)).encode())
+        write_atomically(paths.kubernetes_launch, json.dumps(asdict(self)).encode())
 
     @property
     def selector(self) -> str:

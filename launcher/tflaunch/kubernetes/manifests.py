@@ -8,7 +8,7 @@ import re
 from typing import Any
 
 from tflaunch.errors import UsageError
-from tflaunch.spec.config import RunConfig
+from tflaunch.spec.config import JOIN_SECRET_VARIABLE, RunConfig
 
 Object = dict[str, Any]
 
@@ -70,7 +70,7 @@ def check(config: RunConfig, env: dict[str, str]) -> None:
     for key, what in (("image", "the image that holds your code"), ("volume_claim", "a claim for the checkpoints")):
         if not config.scheduler_settings.get(key):
             raise UsageError(f'the spec has no "{key}" under "kubernetes". Add it, and name {what}.')
-    for key in env.keys() & {"TFLAUNCH_HOME", _INDEX_VARIABLE}:
+    for key in env.keys() & {"TFLAUNCH_HOME", JOIN_SECRET_VARIABLE, _INDEX_VARIABLE}:
         raise UsageError(f"tflaunch sets {key} in each pod, so it cannot be given. Remove it.")
     texts = {"the script's command": "".join([config.script, *config.args]), **env}
     for what in (what for what, text in texts.items() if re.search("[\ud800-\udfff]", text)):
@@ -184,7 +184,7 @@ def _options(config: RunConfig, env: dict[str, str]) -> list[str]:
     return [
         *(f"--{option}={value}" for option, value in values.items() if value is not None),
         *(f"--{option}" for option, wanted in switches.items() if wanted),
-        *(f"--secret-env={key}" for key in env),
+        *(f"--secret-env={key}" for key in env if key != JOIN_SECRET_VARIABLE),
     ]
 
 

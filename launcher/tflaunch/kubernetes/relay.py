@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass, field
 from tflaunch.kubernetes import events
 from tflaunch.kubernetes.launch import Launch
 from tflaunch.kubernetes.output import Cursor
+from tflaunch.store import stored
 from tflaunch.store.files import write_atomically
 from tflaunch.store.journal import JournalWriter
 from tflaunch.store.paths import RunPaths
@@ -30,15 +31,16 @@ class Memory:
 class Relay:
     def __init__(self, paths: RunPaths, launch: Launch) -> None:
         self._paths, self._launch, self._file = paths, launch, paths.internal / "kubernetes-watcher.json"
-        self.secrets: list[str] = list(json.loads(paths.env.read_bytes()).values())
+        self.secrets: list[str] = list(stored.env(paths).values())
         self._recorder = Recorder(JournalWriter(paths), self.secrets)
-        self.summary = self._recorder.journal.summary
+        self.journal = self._recorder.journal
+        self.summary = self.journal.summary
         self.memory, self._saved = self._recall(), b""
         self._relayed = self._last_origin()
         self._domain = re.compile(rf"(?<=[0-9])\.{launch.name}(:[0-9]+)?")
 
     def _recall(self) -> Memory:
-        with suppress(OSError, ValueError):
+        with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
             memory = Memory(**(data := json.loads(self._file.read_bytes())))
             memory.cursors = {uid: Cursor(**cursor) for uid, cursor in data["cursors"].items()}
             if memory.launch == self._launch.number:
@@ -54,7 +56,7 @@ class Relay:
         return {pod.decode(): [int(found[2]), int(found[3])] for pod, found in origins.items()}
 
     def save(self) -> None:
-        if (data := json.dumps(asdict(self.memory)).encode()) != self._saved:
+        if (data := json.dumps(asdict(self.memory)).encode()) != self._saved and not self.journal.is_deleted:
             with suppress(OSError):
                 write_atomically(self._file, data)
                 self._saved = data
@@ -85,4 +87,4 @@ class Relay:
 
     def close(self) -> None:
         self.save()
-        self._recorder.journal.close()
+        self.journal.close()

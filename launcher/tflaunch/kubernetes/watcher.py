@@ -85,6 +85,9 @@ class Watcher:
             self.relay.save()
 
     def _take_requests(self) -> None:
+        if self.relay.journal.is_deleted:  # no command could stop the Job later
+            self.memory.stop, self.memory.force, self.pause = runs.DELETED, True, FASTEST_POLL
+            return
         for request in runs.take_requests(self.paths):
             if request["type"] == "stop":
                 self.memory.stop, self.memory.force = "", self.memory.force or bool(request.get("force"))

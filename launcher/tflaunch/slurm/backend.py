@@ -92,8 +92,8 @@ def _cache(paths: RunPaths) -> Path:
 def _seen(paths: RunPaths, job: Job) -> dict[str, str]:
     now = time.time()
     last: dict[str, Any] = {"id": None, "facts": {}}
-    with suppress(OSError, ValueError):
-        last = json.loads(_cache(paths).read_bytes())
+    with suppress(OSError, ValueError, TypeError):
+        last |= json.loads(_cache(paths).read_bytes())
     if last["id"] == job.id:
         has_ended = last["facts"]["JobState"] not in (*jobs.WAITING, *jobs.HOLDING, "PREEMPTED", "NODE_FAIL", "")
         pause = min(PAUSES[1], max(PAUSES[0], (now - last["changed"]) / 4))

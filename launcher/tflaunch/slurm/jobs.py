@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 
 from tflaunch.errors import UsageError
 from tflaunch.slurm import batch
+from tflaunch.store import stored
 from tflaunch.store.files import write_atomically
 from tflaunch.store.paths import RunPaths
 from tflaunch.transports.slurm import call
@@ -26,13 +27,16 @@ class Job:
 
     @classmethod
     def of(cls, paths: RunPaths) -> Job:
-        data = json.loads((paths.internal / "job.json").read_bytes())
-        if data.pop("format") > FORMAT:
-            raise UsageError(f"{paths.root} was submitted by a newer tflaunch. Upgrade tflaunch to open it.")
-        return cls(**data)
+        def parse(text: bytes) -> Job:
+            data = json.loads(text)
+            if data.pop("format") > FORMAT:
+                raise UsageError(f"{paths.root} was submitted by a newer tflaunch. Upgrade tflaunch to open it.")
+            return cls(**data)
+
+        return stored.load(paths.slurm_job, parse, cls, "Delete it once `squeue` no longer shows the run's job")
 
     def save(self, paths: RunPaths) -> None:
-        write_atomically(paths.internal / "job.json", json.dumps({"format": FORMAT, **asdict(self)}).encode())
+        write_atomically(paths.slurm_job, json.dumps({"format": FORMAT, **asdict(self)}).encode())
 
 
 def ask(paths: RunPaths, job: Job) -> dict[str, str]:

@@ -14,6 +14,7 @@ from tflaunch.protocol import Training
 
 FORMAT = 1
 LOCALHOST = "localhost"
+JOIN_SECRET_VARIABLE = "TFLAUNCH_JOIN_SECRET"  # by which the ranks of `tflaunch worker` know each other
 
 
 @dataclass
@@ -93,4 +94,6 @@ class RunConfig:
         if data.pop("format") > FORMAT:
             raise UsageError("this run was started by a newer tflaunch. Upgrade tflaunch to continue it.")
         hosts = [HostConfig(**host) for host in data.pop("hosts")]
+        if not hosts:
+            raise ValueError("a run has at least one host")
         return cls(hosts=hosts, remote=Remote(**data.pop("remote")), training=Training(**data.pop("training")), **data)

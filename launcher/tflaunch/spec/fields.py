@@ -107,7 +107,8 @@ ONE_OR_MANY = BeforeValidator(lambda value: [value] if isinstance(value, str) el
 NONE_IF_EMPTY = AfterValidator(lambda section: section if section and section != type(section)() else None)
 
 Text = Annotated[str, parsed(_text)]
-LocalPath = Annotated[Text, AfterValidator(_local_path)]
+PathText = Annotated[Text, AfterValidator(values.check_path)]
+LocalPath = Annotated[PathText, AfterValidator(_local_path)]
 Name = Annotated[str, parsed(values.check_name)]
 WorkerCount = Annotated[int, count(1, values.MAX_WORKERS)]
 Duration = Annotated[float, parsed(values.parse_duration)]

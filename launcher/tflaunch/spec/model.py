@@ -17,6 +17,7 @@ from tflaunch.spec.fields import (
     LocatedError,
     Name,
     Options,
+    PathText,
     PortRange,
     Section,
     Size,
@@ -87,7 +88,7 @@ class Spec(Section):
     python: Text | None = None
     include: Annotated[list[LocalPath], ONE_OR_MANY] = Field(default_factory=list)
     max_upload: Size | None = None
-    workdir: Annotated[Text | None, TILDE_IS_HOME] = None
+    workdir: Annotated[PathText | None, TILDE_IS_HOME] = None
     ports: PortRange | None = None
     env: Env = Field(default_factory=dict, repr=False)
     setup: Text | None = None

@@ -138,6 +138,16 @@ def check_name(text: str) -> str:
     return text
 
 
+def check_path(text: str) -> str:
+    """A URL would become a local folder named after its scheme. One slash is enough, as paths collapse the second."""
+    if found := re.match(r"\s*(?:\w+::)*([A-Za-z][A-Za-z0-9+.-]+):/", text):
+        # The rest of a URL may hold a password.
+        raise ValueError(
+            f"{found[1]}://... is a URL, and only a path will do here. Mount the storage, and give the path to it."
+        )
+    return text
+
+
 def check_env_key(text: str) -> str:
     """An environment variable's name. The message leaves out the text, which may hold a mistyped secret."""
     if not re.fullmatch("[A-Za-z_][A-Za-z0-9_]*", text):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import os
 import threading
@@ -10,11 +11,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 
-def write_atomically(path: Path, data: bytes, mode: int = 0o600) -> None:
+def write_atomically(path: Path, data: bytes, mode: int = 0o600, *, keep_time: bool = False) -> None:
     temporary = path.with_name(f".{path.name}.{os.getpid()}-{threading.get_native_id()}.tmp")
     try:
         with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
             file.write(data)
+        if keep_time:
+            old = path.stat()
+            os.utime(temporary, ns=(old.st_atime_ns, old.st_mtime_ns))
         os.replace(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)
@@ -32,10 +36,23 @@ def try_lock(path: Path, *, shared: bool = False) -> int | None:
 
 
 def is_held(lock: Path) -> bool:
-    fd = try_lock(lock, shared=True)
-    if fd is not None:
-        os.close(fd)
-    return fd is None
+    """It writes nothing, so it works on a folder that is read-only, full or being deleted."""
+    try:
+        with open(lock, "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
+
+
+def is_at(path: Path, fd: int) -> bool:
+    """Whether the path still leads to an open file. A disk's passing error does not count as a deletion."""
+    try:
+        return os.path.samestat(os.fstat(fd), path.stat())
+    except OSError as error:
+        return error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
 
 
 @contextmanager

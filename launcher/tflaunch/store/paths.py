@@ -46,6 +46,18 @@ class RunPaths:
         return self.internal / "summary.json"
 
     @property
+    def reserve(self) -> Path:
+        return self.internal / "reserve"
+
+    @property
+    def slurm_job(self) -> Path:
+        return self.internal / "job.json"
+
+    @property
+    def kubernetes_launch(self) -> Path:
+        return self.internal / "kubernetes.json"
+
+    @property
     def supervisor_lock(self) -> Path:
         return self.internal / "supervisor.lock"
 

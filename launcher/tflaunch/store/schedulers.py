@@ -36,7 +36,9 @@ def named(scheduler: str) -> Backend:
 
 
 def of(paths: RunPaths) -> Backend | None:
-    scheduler = None
-    with suppress(OSError, ValueError):
-        scheduler = json.loads(paths.config.read_bytes()).get("scheduler")
-    return named(scheduler) if scheduler else None
+    """A job must be found, and stopped, even when the run's settings are damaged."""
+    given = None
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        given = json.loads(paths.config.read_bytes())["scheduler"]
+    records = {"slurm": paths.slurm_job, "kubernetes": paths.kubernetes_launch}
+    return next((named(name) for name, record in records.items() if given == name or record.exists()), None)

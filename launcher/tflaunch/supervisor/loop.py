@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import json
 import os
 import signal
 import time
 from collections import deque
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from tflaunch.channel import Poller
+from tflaunch.errors import UsageError
 from tflaunch.protocol import JOURNALED, REPLIES, Message
 from tflaunch.spec import placement
 from tflaunch.spec.config import RunConfig
-from tflaunch.store import checkpoints, runs
+from tflaunch.store import checkpoints, ownership, runs, stored
 from tflaunch.store.files import write_atomically
 from tflaunch.store.journal import JournalWriter
 from tflaunch.store.paths import RunPaths
@@ -44,8 +45,8 @@ class Supervisor:
     ) -> None:
         """With `launch`, it goes on with the code of an earlier attempt, as an automatic restart does."""
         self.paths = paths
-        self.config = config = config or RunConfig.from_json(paths.config.read_bytes())
-        env = dict(json.loads(paths.env.read_bytes())) if env is None else env
+        self.config = config = config or stored.config(paths)
+        env = stored.env(paths) if env is None else env
         if config.in_allocation:
             config.hosts = slurm.nodes(config.hosts[0])
         self.hosts = {host.name: host for host in config.hosts}
@@ -83,10 +84,11 @@ class Supervisor:
     def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self.on_signal)
-        try:
-            self._loop()
-        finally:
-            self.close_connections()
+        with runs.no_remains(self.paths):
+            try:
+                self._loop()
+            finally:
+                self.close_connections()
         assert self.state.outcome
         self.conclude(self.state.outcome)
         self.recorder.journal.close()
@@ -116,26 +118,46 @@ class Supervisor:
             if self.now >= next_ping:
                 next_ping = self.now + PING_INTERVAL
                 self.broadcast({"type": "ping"})
+                self._keep_checkpoint_dir()
             if self.now >= next_tick:
                 next_tick = self.now + TICK
                 self._take_requests()
                 self.events.append({"type": "tick"})
                 self.recorder.tick(self.now)
             while self.events:
-                self.state, actions = decide(self.state, self.events.popleft(), self.now)
+                self.state, actions = self._decide(self.events.popleft())
                 for action in actions:
                     self._act(action)
             self.attend()
             sending = self.context.pump()
 
+    def _decide(self, event: Message) -> tuple[State, list[Action]]:
+        return decide(self.state, event, self.now)
+
+    def _keep_checkpoint_dir(self) -> None:
+        """It can be deleted and claimed by another run while this one trains, or waits in a queue."""
+        if (folder := self.config.checkpoint_dir) and os.path.isdir(folder) and not self.state.outcome:
+            owner = ownership.Owner.here(self.config.run_id, self.paths.root)
+            try:
+                with suppress(OSError):
+                    ownership.claim(Path(folder), owner, known_step=self.summary.checkpoint_step)
+            except UsageError as error:
+                self.events.append({"type": "abort", "message": str(error)})
+
     def _take_requests(self) -> None:
+        if self.recorder.journal.is_deleted:
+            # The stop spares the wait for a remote chief's files, which have nowhere to go.
+            self.events += [{"type": "abort", "message": runs.DELETED}, {"type": "stop", "force": True}]
+            return
         for request in runs.take_requests(self.paths):
             self.events.append(request)
             self.was_asked_to_stop |= request["type"] == "stop"
+            if not self.config.external:  # by these, a waiting `scale` learns that it has been overridden
+                self.recorder.record("request", {"request": request})
             if request["type"] == "scale":  # a later `restart` keeps the new size
                 self.config.workers = request["workers"]
-                with suppress(OSError):
-                    write_atomically(self.paths.config, self.config.to_json())
+                with suppress(OSError):  # the file's time says which run was last started
+                    write_atomically(self.paths.config, self.config.to_json(), keep_time=True)
 
     def _act(self, action: Action) -> None:
         match action:

@@ -16,6 +16,7 @@ from tflaunch.errors import UsageError
 from tflaunch.protocol import ALLREDUCE_PROGRAM, INPUT_MODES, Training
 from tflaunch.spec import values
 from tflaunch.spec.config import LOCALHOST, HostConfig, Remote, RunConfig
+from tflaunch.store import stored as stored_files
 from tflaunch.store.paths import RunPaths
 from tflaunch.supervisor import interpreter
 from tflaunch.transports import slurm
@@ -126,7 +127,7 @@ def _choose_scheduler(config: RunConfig, spec: Spec) -> None:
 
 def stored(paths: RunPaths, workers: int | None) -> RunConfig:
     """The settings for `restart`."""
-    config = RunConfig.from_json(paths.config.read_bytes())
+    config = stored_files.config(paths)
     if config.external:
         raise UsageError(f"{config.name} was started by `tflaunch worker`. The same commands continue it.")
     if config.in_allocation and not config.scheduler and not slurm.in_allocation():

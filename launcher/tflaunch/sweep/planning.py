@@ -15,7 +15,7 @@ from tflaunch.agent import machine
 from tflaunch.errors import UsageError
 from tflaunch.spec import placement, values
 from tflaunch.spec.config import LOCALHOST, RunConfig
-from tflaunch.store import runs
+from tflaunch.store import runs, stored
 from tflaunch.store.files import locked, try_lock
 from tflaunch.supervisor.settings import Flags, resolve
 from tflaunch.sweep import grid, record, sources
@@ -159,7 +159,7 @@ def _changed_variables(old: Sweep, env: dict[str, str]) -> list[str]:
     """The values are compared with those that a run keeps for `restart`, so the sweep stores not even a hash."""
     changed = env.keys() ^ set(old.variables)
     for point in old.started()[:1]:
-        kept = json.loads(old.run(point).env.read_bytes())
+        kept = stored.env(old.run(point))
         changed |= {key for key, value in env.items() if kept.get(key) != value}
     return sorted(changed)
 

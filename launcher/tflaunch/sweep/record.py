@@ -61,7 +61,8 @@ class Sweep:
 
 
 def has_started(paths: RunPaths) -> bool:
-    return paths.journal.is_file() and paths.journal.stat().st_size > 0
+    """One whose journal is lost still has its logs, and must not be deleted as if it had never begun."""
+    return (paths.journal.is_file() and paths.journal.stat().st_size > 0) or bool(paths.worker_logs())
 
 
 def load(name: str) -> Sweep | None:

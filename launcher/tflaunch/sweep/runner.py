@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from tflaunch.errors import UsageError
 from tflaunch.spec.config import RunConfig
-from tflaunch.store import runs
+from tflaunch.store import runs, stored
 from tflaunch.store.summary import EXIT_CODES, Event, Summary
 from tflaunch.supervisor import spawn
 from tflaunch.sweep import exports, record, results, sources
@@ -105,7 +105,7 @@ class Runner:
 
     def _check_owner(self, point: Point) -> RunConfig:
         paths = self._sweep.run(point)
-        kept, wanted = RunConfig.from_json(paths.config.read_bytes()), self._plan.config(point)
+        kept, wanted = stored.config(paths), self._plan.config(point)
         if (kept.args, kept.cores, kept.training.seed) != (wanted.args, wanted.cores, wanted.training.seed):
             raise UsageError(
                 f"the run {paths.root.name} is not this sweep's. Move {paths.root}, or pick another --name."

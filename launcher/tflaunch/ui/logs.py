@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from tflaunch import text
-from tflaunch.errors import UsageError
+from tflaunch.errors import Damaged, UsageError
 from tflaunch.store import runs
 from tflaunch.store.paths import RunPaths
 
@@ -19,7 +19,10 @@ def print_logs(paths: RunPaths, rank: int | None, attempt: int | None, *, follow
     offsets: dict[Path, int] = {}
     showing, line_open = None, False
     while True:
-        ended = follower.poll()[0].ended
+        try:
+            ended = follower.poll()[0].ended
+        except Damaged:  # the logs are then all that tells how the run went
+            ended = not runs.is_supervised(paths)
         found = paths.worker_logs()
         wanted = {key: path for key, path in found.items() if attempt in (None, key[0]) and rank in (None, key[1])}
         if found and not wanted and (ended or not follow):
