@@ -1,6 +1,7 @@
 """Runs under real Slurm, with two nodes."""
 
 import os
+import shutil
 import signal
 
 import pytest
@@ -132,6 +133,19 @@ def test_a_waiting_job_shows_its_reason_and_is_asked_about_gently(slurm, light):
     light.run("restart", "--detach")
     slurm.run("scancel", light.status()["job"])
     assert "was cancelled" in light.run("wait", code=130)
+
+
+def test_the_job_of_a_deleted_run_leaves_its_namesake_alone_and_down_needs_no_settings(slurm, light):
+    light.write("cluster.yaml", "name: job\nslurm: {partition: closed}")
+    light.run("up", "--detach", light.write("job.py", WAITS))
+    old = light.status()["job"]
+    shutil.rmtree(light.folder())
+    light.run("up", "--detach", "job.py")
+    slurm.run("scontrol", "update", f"JobId={old}", "Partition=main")
+    until(lambda: "JobState=FAILED" in slurm.run("scontrol", "show", "job", old))
+    assert not light.events("attempt")
+    (light.folder() / ".tflaunch/config.json").write_text("")
+    assert "was cancelled" in light.run("down") and not slurm.run("squeue", "--noheader")
 
 
 def test_a_killed_supervisor_is_a_failure(slurm, light):
