@@ -337,3 +337,13 @@ def test_a_read_only_run_can_be_read(mount, light):
         assert "succeeded" in light.run(command)
     assert "hello" in light.run("logs") and "succeeded" in light.run("report", "-o", "-")
     assert "Read-only file system" in light.run("restart", "--fresh", code=1)
+
+
+def test_a_deleted_run_ends_on_its_remote_hosts(light, hosts):
+    spec = hosts.spec("h1", env={"TFLAUNCH_COLD_START": "1"}, checkpoint={"dir": "saved"})
+    light.write("cluster.yaml", json.dumps(spec))
+    start(light)
+    shutil.rmtree(light.folder())
+    until(lambda: not hosts.strays("h1"), 60)
+    light.assert_no_processes(timeout=60)
+    assert not list(light.home.glob("runs/*"))
