@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +16,7 @@ from typing import Any
 
 from tflaunch.store import checkpoints
 from tflaunch.store.files import write_atomically
-from tflaunch.worker import collectives, side_effects
+from tflaunch.worker import appended_logs, collectives, side_effects
 from tflaunch.worker.catalog import Saved, fetch
 from tflaunch.worker.runtime import run
 
@@ -100,22 +100,34 @@ def hand_out() -> None:
 
 def _replace(path: str, data: bytes, chunks: list[str]) -> None:
     with side_effects.one_at_a_time():
-        if _chunk_names(path) != chunks:
+        if path in appended_logs.written():
+            appended_logs.restore(path, data)
+        elif _chunk_names(path) != chunks:
             os.makedirs(os.path.dirname(path), exist_ok=True)
             write_atomically(Path(path), data, 0o666)
 
 
-def begin_fit(fit: int, saved: Saved | None) -> None:
+def appended_rows() -> dict[str, list[int]]:
+    """For a checkpoint: which rows of each appended log are this run's."""
+    return {portable(path): rows for path, rows in appended_logs.written().items() if path in _tracked}
+
+
+def begin_fit(fit: int, saved: Saved | None, appended: Iterable[str] = ()) -> None:
+    """`appended` are the paths of the logs to which this call appends."""
     for path in [path for path, kind in _tracked.items() if kind != "events"]:
         del _tracked[path]
+    appended = set(map(os.path.realpath, appended))
     if run.is_chief:
-        _undo_unsaved_logs(fit, {located(name) for name in saved.content["files"]} if saved else set())
+        _undo_unsaved_logs(fit, {located(name) for name in saved.content["files"]} if saved else set(), appended)
     if saved:
+        rows = {located(name): rows for name, rows in saved.content.get("rows", {}).items()}
+        for path in appended | rows.keys():
+            appended_logs.adopt(path, rows.get(path, appended_logs.written().get(path, [])))
         for name, chunks in saved.content["files"].items():
             _restore(saved, located(name), chunks)
 
 
-def _undo_unsaved_logs(fit: int, saved_paths: set[str]) -> None:
+def _undo_unsaved_logs(fit: int, saved_paths: set[str], appended: set[str]) -> None:
     entries = []
     with suppress(OSError, ValueError):
         for line in _ledger().read_text().splitlines():
@@ -127,8 +139,9 @@ def _undo_unsaved_logs(fit: int, saved_paths: set[str]) -> None:
         with suppress(OSError):
             if entry["kind"] == "events":
                 os.unlink(path)
-            elif entry["fit"] == fit and os.path.getsize(path) > entry["size"]:
-                os.truncate(path, entry["size"])
+            elif entry["fit"] == fit and path in appended and os.path.getsize(path) > entry["size"]:
+                appended.remove(path)
+                appended_logs.undo(path, fit, entry["size"])
 
 
 def _restore(saved: Saved, path: str, chunks: list[str]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,22 +14,11 @@ from typing import Any
 from tflaunch.store import checkpoints
 from tflaunch.store.checkpoints import Position
 from tflaunch.worker import collectives, snapshot, sources
-from tflaunch.worker.patching import call_site
+from tflaunch.worker.identity import agreement, call, matching, place, weights
+from tflaunch.worker.identity.matching import Call, Candidate
 from tflaunch.worker.runtime import run
 
-Call = dict[str, Any]
 START_OVER = "To train from the start, use `tflaunch restart --fresh`"
-
-
-def describe_call(kind: str, data: Any = None, initial_epoch: int = 0, epochs: int | None = None) -> Call:
-    return {
-        "kind": kind,
-        "site": call_site(),
-        "code": sources.digest(),
-        "data": data,
-        "initial_epoch": initial_epoch,
-        "epochs": epochs,
-    }
 
 
 @dataclass
@@ -36,10 +26,18 @@ class Saved:
     position: Position
     content: dict[str, Any]
     arrays: list[Any]
-    edited: bool  # whether the user has changed the code since
+    edited: bool  # whether the user has changed the code or a setting since
 
     def get(self, key: str) -> Any:
         return snapshot.unpack(self.content[key], self.arrays)
+
+
+@dataclass
+class Claim:
+    number: int  # of the call, among those of the run
+    call: Call
+    saved: Saved | None  # by an earlier attempt
+    trail: weights.Trail
 
 
 def fetch(position: Position, blob: str, wanted: bool = True) -> bytes | None:
@@ -59,7 +57,8 @@ class Catalog:
     def __init__(self) -> None:
         self._folder = Path(run.settings.checkpoint_dir)
         self._unclaimed: dict[int, list[Position]] = {}  # by fit, newest first
-        self._next_fit = 0
+        self._candidates: dict[int, Candidate] = {}
+        self._calls, self._next_fit = itertools.count(), 0
         if run.is_chief:
             for position in sorted(checkpoints.scan(self._folder), key=lambda p: (-p.fit, p), reverse=True):
                 self._unclaimed.setdefault(position.fit, []).append(position)
@@ -69,46 +68,56 @@ class Catalog:
                     f"the checkpoint of step {run.settings.expected_step:,} is gone from {self._folder}. {START_OVER}"
                 )
 
-    def claim(self, call: Call) -> tuple[int, Saved | None]:
-        """The number of this call, and what an earlier attempt saved of it."""
-        choice = self._choose(call) if run.is_chief else None
-        fit, name, content = json.loads(collectives.broadcast(json.dumps(choice).encode()))
-        if not (position := name and Position.parse(name)):
-            return fit, None
-        data = fetch(position, content["arrays"])
-        assert data is not None
-        edited = content["call"]["code"] != call["code"] and position.attempt < run.settings.launch
-        return fit, Saved(position, content, snapshot.from_bytes(content["layout"], data), edited)
+    def claim(self, subject: call.Subject, arrays: int | None = None) -> Claim:
+        """Find the call's checkpoint, and check that all workers have made the same call."""
+        settings, start = call.settings(subject), weights.mark(subject.variables())
+        described = call.describe(subject, settings, arrays)
+        trails = collectives.share(sorted(set(weights.trails().get(start, []))))
+        choice = self._choose(described, {trail for own in trails for trail in own}) if run.is_chief else None
+        fit, known, name, content, edited = json.loads(collectives.broadcast(json.dumps(choice).encode()))
+        position = name and Position.parse(name)
+        # Where the script resumes by itself, each worker may find its own files. The checkpoint then overrides them.
+        if not (position and any(trails)):
+            epochs = {key: described[key] for key in ("epochs", "initial_epoch") if edited or not position}
+            agreement.compare(subject, settings, epochs)
+        saved = None
+        if position:
+            data = fetch(position, content["arrays"])
+            assert data is not None
+            saved = Saved(position, content, snapshot.from_bytes(content["layout"], data), edited)
+        return Claim(fit, known, saved, weights.Trail(known["id"], start, subject.variables))
 
     def discard_later(self) -> None:
         """This call trains on, so what later calls made of its old result is void."""
         self._unclaimed.clear()
 
-    def _choose(self, call: Call) -> tuple[int, str | None, Any]:
-        first = next(iter(self._unclaimed), None)
-        fit = next((fit for fit in self._unclaimed if self._matches(fit, call)), None)
-        if fit is None and first is not None:
-            position, content = self._newest(first, checkpoints.read_manifest)
-            if not position.end and _same_place(content["call"], call):
-                run.notice("the data given to fit differs from the data at the checkpoint; training goes on with it")
-                fit = first
-            else:
-                run.notice(
-                    f"no checkpoint belongs to the call at {call['site']} with this data, so it trains from its start"
-                )
-        if fit is None:
+    def _choose(self, described: Call, trails: set[str]) -> tuple[int, Call, str | None, Any, bool]:
+        described = {**described, "id": f"{run.attempt}-{next(self._calls)}"}
+        lines = functools.cache(lambda: place.lines_of(sources.loaded()))
+        candidates = list(map(self._candidate, self._unclaimed))
+        choice = matching.choose(described, candidates, trails, lambda line: line in lines())
+        if choice.notice:
+            run.notice(choice.notice)
+        if not (choice.candidate and choice.call):
             self._next_fit += 1
-            return self._next_fit - 1, None, None
+            return self._next_fit - 1, described, None, None, False
+        fit = choice.candidate.fit
         position, content = self._newest(fit, _read_whole)
         self._unclaimed = {other: positions for other, positions in self._unclaimed.items() if other > fit}
-        return fit, position.name, content
+        return fit, choice.call, position.name, content, choice.edited
 
-    def _matches(self, fit: int, call: Call) -> bool:
-        """Scripts with resume logic of their own skip calls, so the order of calls does not identify them."""
-        position, content = self._newest(fit, checkpoints.read_manifest)
-        saved = content["call"]
-        passed = position.end and call["epochs"] != saved["epochs"] and call["initial_epoch"] >= (saved["epochs"] or 0)
-        return bool(saved["data"] == call["data"] and _same_place(saved, call) and not passed)
+    def _candidate(self, fit: int) -> Candidate:
+        if fit not in self._candidates:
+            position, content = self._newest(fit, checkpoints.read_manifest)
+            self._candidates[fit] = Candidate(
+                fit,
+                content["call"],
+                finished=position.end,
+                stopped=content.get("stopped", False),
+                by_user=position.attempt < run.settings.launch,
+                resized=content["call"].get("world", run.world) != run.world,
+            )
+        return self._candidates[fit]
 
     def _newest(self, fit: int, read: Callable[[Path], Any]) -> tuple[Position, Any]:
         positions = self._unclaimed[fit]
@@ -120,11 +129,6 @@ class Catalog:
             except checkpoints.TooNew as error:
                 run.refuse(str(error))
         run.refuse(f"no checkpoint in {self._folder} is usable. {START_OVER}")
-
-
-def _same_place(saved: Call, call: Call) -> bool:
-    is_edited = saved["code"] != call["code"]  # an edit moves lines
-    return bool(saved["kind"] == call["kind"] and (saved["site"] == call["site"] or is_edited))
 
 
 def _read_whole(checkpoint: Path) -> Any:

@@ -11,10 +11,13 @@ from typing import Any
 
 import keras
 
-from tflaunch.worker import artifacts, clock_paths, collectives, inputs, saver
-from tflaunch.worker.catalog import Saved, catalog, describe_call
+from tflaunch.worker import artifacts, clock_paths, collectives, inputs, saver, snapshot
+from tflaunch.worker.catalog import Saved, catalog
 from tflaunch.worker.exact import guard
 from tflaunch.worker.exact.feed import Source
+from tflaunch.worker.identity import agreement, call
+from tflaunch.worker.identity.weights import Trail
+from tflaunch.worker.patching import call_site
 from tflaunch.worker.reporter import numbers
 from tflaunch.worker.resume import FitState
 from tflaunch.worker.runtime import run
@@ -58,7 +61,8 @@ class Fit:
         self.thread = threading.get_ident()
         self.sources: list[Source] = []  # for training, then for validation
         self._own: list[bool] = []
-        self._agrees_every_batch = False
+        self._trail: Trail | None = None
+        self._has_batch_hooks = self._saves_first_step = False
         self._began_at = 0.0
 
     def run(self, original: Any) -> Any:
@@ -84,27 +88,40 @@ class Fit:
 
     def _prepare(self) -> None:
         arguments = self.arguments
-        given = arguments["x"], arguments["y"], arguments["sample_weight"]
-        data = guard.fingerprint_data(*given)
+        given, data = (
+            dict(arguments),
+            guard.fingerprint_data(arguments["x"], arguments["y"], arguments["sample_weight"]),
+        )
         arguments["x"], own = inputs.resolve(arguments["x"], may_shard=True)
         arguments["validation_data"], own_validation = inputs.resolve(arguments["validation_data"], may_shard=True)
         self._own = [own, own_validation]
-        self.call = describe_call("fit", None if own else data, arguments["initial_epoch"], arguments["epochs"])
-        fingerprints = collectives.meet(f"fit ({self.call['site']})", self.call["data"])
+        self._data_fingerprints = collectives.meet(f"fit ({call_site()})", None if own else data)
         if run.world > 1 and not run.settings.training.guard:
-            run.notice("--no-guard: nothing checks that the workers have the same data and weights")
-        self._data_fingerprints = fingerprints
+            run.notice("--no-guard: nothing checks that the workers have the same data, settings and weights")
+        # A shard is known by the whole that it was taken from.
+        (given["x"], own), (given["validation_data"], _) = (
+            inputs.resolve(given[name], may_shard=False) for name in ("x", "validation_data")
+        )
+        subject = call.Subject("fit", {"model": self.model}, given, own_data=own)
         if _fits:
+            agreement.compare(subject, call.settings(subject), {"epochs": arguments["epochs"]})
             return
-        self.number, self.saved = catalog().claim(self.call)
-        if self.saved:  # the checkpoint knows better than the script's own resume logic
-            first = self.saved.content["call"]
-            self.call["initial_epoch"] = arguments["initial_epoch"] = first["initial_epoch"]
-            if not self.saved.edited:
-                self.call["epochs"] = arguments["epochs"] = first["epochs"]
+        self.first_random = snapshot.random_state()
+        claim = catalog().claim(subject, self._data_fingerprints[run.rank])
+        self.number, self.call, self.saved, self._trail = claim.number, claim.call, claim.saved, claim.trail
+        # The checkpoint knows better than the script's own resume logic.
+        arguments.update({key: self.call[key] for key in ("initial_epoch", "epochs")})
+        if self.saved and "first_random" in self.saved.content and (run.is_chief or not self._own[0]):
+            # Work that the script has skipped drew nothing, and Keras is about to draw the order of the rows.
+            self.first_random = self.saved.get("first_random")
+            snapshot.set_random_state(self.first_random)
+        # Nothing else would bring back the weights that this call drew, should the script skip the calls before it.
+        self._saves_first_step = not self.saved and self.number > 0
+        self._saves_first_step &= self.call["has_drawn"] or not self.call["in_loop"]
         callbacks = keras.tree.flatten(getattr(arguments["callbacks"], "callbacks", arguments["callbacks"]) or [])
         self.paths = clock_paths.settle(self.number, callbacks, self.saved.content["paths"] if self.saved else None)
-        artifacts.begin_fit(self.number, self.saved)
+        logs = [log.filename for log in callbacks if isinstance(log, keras.callbacks.CSVLogger) and log.append]
+        artifacts.begin_fit(self.number, self.saved, logs)
 
     @property
     def stepper(self) -> Stepper:
@@ -133,7 +150,7 @@ class Fit:
         self.state = FitState(self)
         with run.reporter.doing("callback"):
             theirs()
-        self._agrees_every_batch = any(collectives.share(own_hooks)) and run.world > 1
+        self._has_batch_hooks = any(collectives.share(own_hooks))
         self.state.begin()
         self._began_at = time.monotonic()
 
@@ -150,8 +167,10 @@ class Fit:
 
     def _on_train_batch_end(self, theirs: Any, batch: int, logs: Any = None) -> None:
         self.logs, self.state.batches = logs, batch + 1
+        if self._has_batch_hooks:
+            self._note_weights()
         theirs(batch, logs)
-        if self._agrees_every_batch:
+        if self._has_batch_hooks and run.world > 1:
             began = time.monotonic()
             self._agree("the end of a batch")
             self.stepper.waited_since = time.monotonic() - began
@@ -171,6 +190,7 @@ class Fit:
 
     def _on_epoch_end(self, theirs: Any, epoch: int, logs: Any = None) -> None:
         run.reporter.enter("callback")
+        self._note_weights()
         theirs(epoch, logs)
         votes = self._agree(f"the end of epoch {epoch + 1}")
         self.state.end_epoch(logs)
@@ -184,6 +204,7 @@ class Fit:
         run.reporter.enter("prepare")
         if not self.state.was_finished:
             guard.compare_weights(model_state(self.model)["weights"])
+            self._note_weights()
             if self._can_save():
                 # Waited for: the script may act on the result, and must not then be taken back to before it.
                 saver.saver().save(self.number, self.state.capture, end=True, wait=True)
@@ -191,6 +212,10 @@ class Fit:
         run.reporter.has_unsaved_steps = len(_fits) > 1
         run.reporter.enter("script")  # a final export may take any time
         theirs(logs=logs or self.state.epoch_logs)
+
+    def _note_weights(self) -> None:
+        if self._trail:
+            self._trail.note()
 
     def _agree(self, occasion: str) -> list[int]:
         """A callback may stop training on one worker alone, by the clock for example."""
@@ -202,8 +227,9 @@ class Fit:
     def _checkpoint(self, votes: list[int], *, epoch_end: bool) -> None:
         if self.model.stop_training or self.number < 0:
             return  # the end of the fit follows
-        if (any(votes) or saver.saver().is_due(epoch_end=epoch_end)) and self._can_save():
-            saver.saver().save(self.number, self.state.capture)
+        is_first, self._saves_first_step = self._saves_first_step, False
+        if (is_first or any(votes) or saver.saver().is_due(epoch_end=epoch_end)) and self._can_save():
+            saver.saver().save(self.number, self.state.capture, wait=is_first)
         if any(votes):
             saver.leave(votes)
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 import tf_keras
 
 from tflaunch.worker import custom_loops, strategy
-from tflaunch.worker.catalog import describe_call
+from tflaunch.worker.identity.call import Subject
 from tflaunch.worker.patching import wrap
 from tflaunch.worker.reporter import numbers
 from tflaunch.worker.runtime import run
@@ -51,7 +51,7 @@ def _fit(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
     bound = inspect.signature(original).bind(self, *args, **kwargs)
     bound.apply_defaults()
     arguments = bound.arguments
-    loop = Loop(describe_call("tf-keras", None, arguments["initial_epoch"], arguments["epochs"]))
+    loop = Loop(Subject("tf-keras", {"model": self}, dict(arguments), own_data=run.settings.training.input == "own"))
     history = tf_keras.callbacks.History()
     if loop.saved:
         finished = loop.saved.position.end and not loop.saved.edited

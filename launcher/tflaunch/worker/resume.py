@@ -14,7 +14,7 @@ import keras
 from keras.src.backend.common import global_state
 from keras.src.random import seed_generator
 
-from tflaunch.worker import saver, snapshot
+from tflaunch.worker import artifacts, saver, snapshot
 from tflaunch.worker.callback_state import CallbackState
 from tflaunch.worker.catalog import Saved, catalog
 from tflaunch.worker.exact import gradient_check, guard
@@ -128,16 +128,23 @@ class FitState:
         return {
             "call": self.fit.call,
             "paths": self.fit.paths,
+            "rows": artifacts.appended_rows(),
             "world": run.world,
-            "position": [self.first_epoch, self.epoch, self.batches, self.last_batches if self.cut_short else None],
+            "position": [
+                int(self.first_epoch),
+                int(self.epoch),
+                self.batches,
+                self.last_batches if self.cut_short else None,
+            ],
             "stopped": bool(self.model.stop_training),
             "last_batch": stepper.last_fingerprint,
-            "length": self.source.length,
+            "length": self.source.length and int(self.source.length),
             "step": [stepper.step.count, list(stepper.step.signatures), asdict(stepper.step.plan)],
             "rates": self._rates,
             "trainable": [layer.trainable for layer in self.model._flatten_layers()] if remade else [],
             "variables": variables,
             "callbacks": self._callbacks.pack(packer),
+            "first_random": packer.value(self.fit.first_random),
             "random": packer.value(snapshot.random_state()),
             "marks": packer.value(self._marks),
             "logs": _pack_logs(packer, self.fit.logs),

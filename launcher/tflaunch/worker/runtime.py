@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
@@ -23,6 +24,7 @@ class Runtime:
     launch_env: dict[str, str]
 
     def __init__(self) -> None:
+        self.began = time.monotonic()
         self.flushers: list[Callable[[], None]] = []  # called before each checkpoint, for logs that buffer
         self.senders: list[Callable[[], None]] = []  # the same for slow ones, called in the background
 

@@ -12,6 +12,7 @@ from tflaunch.worker.patching import after_import, caller, wrap
 from tflaunch.worker.runtime import run
 
 _draws: Counter[tuple[str, str]] = Counter()
+_given: dict[str, Any] = {}
 
 
 def install() -> None:
@@ -19,6 +20,15 @@ def install() -> None:
     wrap(random.Random, "seed", _seed_python_generator)
     random.seed = random._inst.seed
     after_import("numpy.random", _seed_numpy)
+
+
+def given() -> list[Any]:
+    """The seeds that the script last gave to the global generators of Python, NumPy and TensorFlow."""
+    return [
+        _given.get("random"),
+        _given.get("numpy"),
+        repr(sys.modules["tensorflow.python.eager.context"].global_seed()),
+    ]
 
 
 def _entropy(bits: int = 128) -> int:
@@ -34,6 +44,8 @@ def _seed_python_generator(original: Any, self: random.Random, a: Any = None, *a
     # Temporary names must differ between workers, and so must the generators of processes that the script forks.
     if a is None and run.reporter.is_worker and caller("random").f_globals.get("__name__") != "tempfile":
         a = _entropy()
+    if self is random._inst:
+        _given["random"] = repr(a)
     original(self, a, *args, **kwargs)
 
 
@@ -41,6 +53,11 @@ def _seed_numpy() -> None:
     def randbits(original: Any, bits: int) -> int:
         return _entropy(bits) if run.reporter.is_worker else int(original(bits))
 
+    def seed(original: Any, *args: Any, **kwargs: Any) -> None:
+        _given["numpy"] = repr([*args, *kwargs.values()])
+        original(*args, **kwargs)
+
     # The source of default_rng(), RandomState() and SeedSequence() when they are given no seed.
     wrap(sys.modules["numpy.random.bit_generator"], "randbits", randbits)
     sys.modules["numpy.random"].seed(run.settings.training.seed)
+    wrap(sys.modules["numpy.random"], "seed", seed)

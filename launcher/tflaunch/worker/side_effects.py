@@ -8,15 +8,14 @@ import shutil
 import sys
 import tempfile
 import threading
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from tflaunch.store.files import locked
+from tflaunch.worker import harmless
 from tflaunch.worker.patching import after_import, caller, is_user_file, wrap
 from tflaunch.worker.runtime import run
 
@@ -24,19 +23,18 @@ MADE = "mkdir"
 
 _writes: Counter[str] = Counter()
 _round = 0
-_began = 0.0
 _thread = threading.local()
 
 
 def install() -> None:
-    global _began
-    _began = time.time() - 0.05  # files are stamped by a coarser clock
     for name in ("mkdir", "makedirs"):
         _tolerate(os, name, MADE, FileExistsError)
     for name in ("remove", "unlink", "rmdir", "rename", "replace"):
         _tolerate(os, name, "remove", FileNotFoundError)
     for name in ("rmtree", "move"):
         _tolerate(shutil, name, "remove", FileNotFoundError)
+    if run.settings.training.probe:
+        harmless.install()
     after_import("numpy", _write_arrays_once)
 
 
@@ -68,9 +66,6 @@ def _tolerate(module: Any, name: str, action: str, error: type[OSError]) -> None
         path = local_path(args[0]) if args else None
         if not path or getattr(_thread, "ours", False) or not is_user_file(caller("pathlib").f_code.co_filename):
             return original(*args, **kwargs)
-        # `verify` must harm no file of the user's, and scripts clear their output folder when they start.
-        if run.settings.training.probe and (os.path.lexists(path) if action == MADE else not _publishes(path, args)):
-            return None
         mark, me = _mark(action, path), f"{run.attempt} {run.rank}"
         with one_at_a_time(), _as_ours():
             existed = os.path.lexists(path)
@@ -92,15 +87,6 @@ def _tolerate(module: Any, name: str, action: str, error: type[OSError]) -> None
     wrap(module, name, tolerant)
     if original in os.supports_dir_fd:
         os.supports_dir_fd.add(getattr(module, name))
-
-
-def _publishes(source: str, args: tuple[Any, ...]) -> bool:
-    """Whether a rename gives a free name to something just written, as the end of a safe download does."""
-    target = local_path(args[1]) if len(args) > 1 else None
-    with suppress(OSError):
-        if target and not os.path.lexists(target):
-            return all(path.lstat().st_ctime >= _began for path in chain([Path(source)], Path(source).rglob("*")))
-    return False
 
 
 @contextmanager

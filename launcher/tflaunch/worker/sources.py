@@ -47,6 +47,10 @@ def compile_pinned(path: str) -> CodeType:
     return code
 
 
+def loaded() -> list[str]:
+    return list(_loaded)
+
+
 def digest() -> str:
     """Changes when the user edits any of the code loaded so far."""
     return hashlib.sha256(b"".join(sorted(_loaded.values()))).hexdigest()

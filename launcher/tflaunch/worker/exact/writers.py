@@ -10,8 +10,10 @@ import keras
 from keras.src.legacy.saving import legacy_h5_format
 from keras.src.saving import saving_lib
 
-from tflaunch.worker import artifacts, custom_loops, fitting, side_effects, strategy
+from tflaunch.worker import appended_logs, artifacts, custom_loops, fitting, side_effects, strategy
 from tflaunch.worker.exact.plain_variables import localize
+from tflaunch.worker.identity import weights
+from tflaunch.worker.identity.weights import Trail
 from tflaunch.worker.patching import wrap, wrap_overrides, wrap_tensorflow
 from tflaunch.worker.runtime import run
 
@@ -19,6 +21,7 @@ _HOOKS = ("on_train_begin", "on_train_batch_end", "on_epoch_end", "on_train_end"
 
 
 def install() -> None:
+    weights.install()
     wrap(saving_lib, "save_model", partial(_save, False))
     wrap(saving_lib, "save_weights_only", partial(_save, False))
     wrap(legacy_h5_format, "save_model_to_hdf5", partial(_save, False))
@@ -41,6 +44,8 @@ def _save(in_place: bool, original: Any, model: Any, filepath: Any, *args: Any, 
         nested = side_effects.is_writing()
         side_effects.write_once(path, lambda target: original(model, target, *args, **kwargs), in_place=in_place)
     if not nested:
+        if Trail.latest:
+            Trail.latest.note()
         if fitting.active() and not in_place:
             artifacts.track(path, "model")
         artifacts.announce(path)
@@ -60,9 +65,10 @@ def _in_turn(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _open_csv(original: Any, self: Any, logs: Any = None) -> None:
     fit, settings = fitting.active(), (self.filename, self.append)
+    path = side_effects.local_path(self.filename)
     if not run.is_chief:
         self.filename = os.devnull
-    elif fit and (path := side_effects.local_path(self.filename)):
+    elif fit and path:
         self.append_header = self.append_header or not self.append  # a resumed fit may have cleared it
         self.append = self.append or fit.saved is not None
         artifacts.track(path, "csv", fit.number)
@@ -71,3 +77,6 @@ def _open_csv(original: Any, self: Any, logs: Any = None) -> None:
         original(self, logs)
     finally:
         self.filename, self.append = settings
+    if fit and path and self.append:
+        self.append_header &= run.is_chief  # only the chief has seen whether the file has one
+        self.csv_file = appended_logs.NotingFile(self.csv_file, os.path.realpath(path), fit.number)

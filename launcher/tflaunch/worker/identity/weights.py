@@ -1,0 +1,95 @@
+"""Where a call's starting weights come from: an initializer, the script, or an earlier attempt at this very call."""
+
+from __future__ import annotations
+
+import functools
+import os
+import zlib
+from collections import defaultdict
+from contextlib import suppress
+from typing import Any
+
+import tensorflow as tf
+
+from tflaunch.worker import snapshot
+from tflaunch.worker.identity.description import checksum, digest
+from tflaunch.worker.patching import wrap
+from tflaunch.worker.runtime import run
+
+_SAMPLE = 1024  # values of a variable
+_MARKED = 8  # variables
+
+
+def install() -> None:
+    from keras.src import backend  # a tf-keras script need not load it
+
+    wrap(backend.Variable, "_initialize", _note_first_value)
+
+
+def _note_first_value(original: Any, self: Any, value: Any) -> None:
+    original(self, value)
+    if tf.executing_eagerly() and callable(value):
+        self._tflaunch_drawn = _sample(self)
+
+
+def _sample(variable: Any) -> int:
+    flat = snapshot.backing(variable).read_value()._numpy().reshape(-1)
+    return zlib.crc32(flat[:: flat.size // _SAMPLE | 1].tobytes())
+
+
+def describe(variables: list[Any], trained: set[int]) -> tuple[dict[str, str], bool]:
+    """Digests of all values, and of those that are not as their initializer drew them. And whether any still is."""
+    values = [checksum(snapshot.backing(variable).read_value()) for variable in variables]
+    drawn = [getattr(variable, "_tflaunch_drawn", None) == _sample(variable) for variable in variables]
+    given = [(id(v) in trained, value) for v, value, fresh in zip(variables, values, drawn, strict=True) if not fresh]
+    parts = {
+        "start": digest(values),
+        "weights": digest([value for is_trained, value in given if is_trained]),
+        "state": digest([value for is_trained, value in given if not is_trained]),
+    }
+    return parts, not variables or any(drawn)
+
+
+def mark(variables: list[Any]) -> str:
+    """Quick to take, and different after each step."""
+    floats = [variable for variable in variables if snapshot.backing(variable).dtype.is_floating]
+    return digest([_sample(variable) for variable in floats[:: -(len(floats) // _MARKED | 1)]])
+
+
+class Trail:
+    """The weights that a call has had wherever the script could save them.
+
+    A script that loads its own last weights before `fit` is then seen to continue this call, and not to begin another.
+    Each worker keeps the trail on its host, because each host has its own copy of the script's files.
+    """
+
+    latest: Trail | None = None
+
+    def __init__(self, call: str, start: str, variables: Any) -> None:
+        """`variables()` gives those of the call, which may be built later."""
+        self._call, self._variables, self._marks = call, variables, {start}
+        Trail.latest = self
+
+    def note(self) -> None:
+        if (found := mark(self._variables())) not in self._marks:
+            self._marks.add(found)
+            with suppress(OSError):
+                os.write(_trail_file(), f"{found} {self._call}\n".encode())
+
+
+@functools.cache
+def _trail_file() -> int:
+    path = run.paths.internal / f"trail-{run.attempt}-{run.rank}"
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+
+
+@functools.cache
+def trails() -> dict[str, list[str]]:
+    """For each mark of an earlier attempt, the calls that left it."""
+    found = defaultdict(list)
+    for path in run.paths.internal.glob("trail-*"):
+        if not path.name.startswith(f"trail-{run.attempt}-"):
+            with suppress(OSError):
+                for left, _, call in (line.partition(" ") for line in path.read_text(errors="replace").splitlines()):
+                    found[left].append(call)
+    return dict(found)
