@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,7 +48,8 @@ class Subject:
     def variables(self) -> list[Any]:
         found: list[Any] = []
         for value in self.objects.values():
-            found += value.weights if is_layer(value) else [value] if snapshot.is_variable(value) else []
+            with suppress(ValueError):  # tf-keras will not list the weights of a model that is not built
+                found += value.weights if is_layer(value) else [value] if snapshot.is_variable(value) else []
         return snapshot.distinct({"": found})[""]
 
     def layers(self) -> list[Any]:
@@ -141,7 +143,7 @@ def describe(subject: Subject, described: dict[str, Description], arrays: int | 
     item.add("", where.items)
     variables, layers = subject.variables(), subject.layers()
     # Where a layer is frozen, Keras lists its weights as not trainable, and keeps this list as it was.
-    trained = {id(weight) for layer in layers for weight in getattr(layer, "_trainable_variables", layer.weights)}
+    trained = {id(weight) for layer in layers for weight in getattr(layer, "_trainable_variables", variables)}
     parts, has_drawn = weights.describe(variables, trained | set(map(id, subject.objects.values())))
     described["model"].settings["shapes"] = digest([list(variable.shape) for variable in variables])
     parts.update({name: digest(part.settings) for name, part in described.items()})

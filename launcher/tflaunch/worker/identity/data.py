@@ -103,15 +103,16 @@ class Data(Description):
         return super().instance(key, value, extra)
 
     def _graph(self, key: str, graph: Any) -> str:
-        """A traced function holds the values of all that it read. Its names are numbered, so they are left out."""
+        """A traced function holds the values of all that it read. Its names are numbered, and give only an order."""
         definition = graph.as_graph_def()
-        bodies = [definition.node, *(function.node_def for function in definition.library.function)]
+        made = sorted(definition.library.function, key=lambda one: one.signature.name.rpartition("_")[2].zfill(12))
+        bodies = [definition.node, *(function.node_def for function in made)]
         for number, tensor in enumerate(graph.external_captures):
             self.add(f"{key}[{number}]", tensor)
         for number, variable in enumerate(graph.variables):
             if variable.dtype.is_floating:  # the others are the states of generators
                 self.add(f"{key}.variables[{number}]", variable)
-        return digest(sorted(digest([self._node(key, node) for node in body]) for body in bodies))
+        return digest([[self._node(key, node) for node in body] for body in bodies])
 
     def _node(self, key: str, node: Any) -> list[Any]:
         self._opens |= node.op in _OPENS

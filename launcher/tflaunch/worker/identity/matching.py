@@ -98,7 +98,7 @@ def _fits(one: Candidate, call: Call, own: bool) -> bool:
         return not left
     if not is_certain:
         return not left
-    return "weights" not in left if one.by_user or one.resized else left <= {"extras", "seeds", "data", "epochs"}
+    return "weights" not in left and (one.by_user or one.resized or not left & SETTINGS)
 
 
 def _fits_without_parts(one: Candidate, call: Call, near: Sequence[Candidate]) -> bool:
@@ -148,7 +148,7 @@ def _take(one: Candidate, call: Call, own: bool) -> Choice:
     edited = _is_edited(one, call) or (one.by_user and bool(changed & {*SETTINGS, "epochs"}))
     known = {**call, "id": one.call.get("id", call["id"]), "initial_epoch": one.call["initial_epoch"]}
     if not edited:
-        known["epochs"] = one.call["epochs"]
+        known["epochs"] = one.call["epochs"] or 0
     if "parts" in one.call:  # the call keeps the start that it really had
         known["item"] = one.call["item"]
         known["parts"] = {**one.call["parts"], **{part: call["parts"][part] for part in changed & call["parts"].keys()}}
