@@ -5,6 +5,7 @@ Every case is made three times: twice alike, with other layers and functions mad
 
 import functools
 import os
+import tempfile
 import time
 
 import keras
@@ -18,6 +19,7 @@ from tflaunch.worker.identity import call, matching
 X = np.arange(40, dtype="float32").reshape(10, 4)
 Y = X[:, :1]
 Dataset = tf.data.Dataset
+FOLDERS = []
 
 
 def net(*middle, optimizer="sgd", loss="mse", **compiled):
@@ -38,6 +40,11 @@ def written(name, text):
     with open(name, "w") as file:
         file.write(text)
     return name
+
+
+def temporary_folder():
+    FOLDERS.append(tempfile.TemporaryDirectory())
+    return FOLDERS[-1].name
 
 
 def loaded(value):
@@ -159,7 +166,7 @@ CASES = {
         lambda n: {"x": Dataset.range(9).filter(lambda row: row % 2 == n)},
         lambda n: {"x": Dataset.range(9).map(lambda row: tf.cond(row > 2, lambda: row * n, lambda: row))},
         lambda n: {"x": tf.data.experimental.CsvDataset(written("a.csv", f"{n}\n"), [0.0]).batch(2)},
-        lambda n: {"x": tf.data.TFRecordDataset([written("a.tfrecord", f"{n}")]).batch(2)},
+        lambda n: {"x": tf.data.TFRecordDataset([written(f"{temporary_folder()}/a.tfrecord", f"{n}")]).batch(2)},
         lambda n: {"x": Dataset.list_files(written("a.txt", f"{n}")).interleave(tf.data.TextLineDataset)},
         lambda n: {"x": read_from(os.path.dirname(written("images/a", f"{n}")))},
         lambda n: {"x": Files(os.path.dirname(written("rows/0.txt", f"{n}")))},

@@ -6,7 +6,9 @@ import functools
 import glob
 import itertools
 import os
+import re
 import stat
+import tempfile
 import types
 import zlib
 from collections.abc import Iterator
@@ -43,7 +45,7 @@ class Data(Description):
 
     def text(self, value: str, extra: bool) -> str | None:
         self._names[value] = None
-        return value.replace(str(run.project), ".").replace(run.settings.run_dir, ".")  # hosts keep them elsewhere
+        return _moving_folders().sub(".", value)
 
     def constants(self, key: str, texts: list[str]) -> None:
         self._opens = True
@@ -128,6 +130,13 @@ class Data(Description):
             elif kind in ("i", "f", "b", "s", "type") and not name.startswith(("_", "shared_name", "metadata")):
                 described.append(repr(getattr(attribute, kind)) if name != "config_proto" else "")
         return described
+
+
+@functools.cache
+def _moving_folders() -> re.Pattern[str]:
+    """Each host keeps the project and the run elsewhere, and each attempt names its temporary folders anew."""
+    ours = map(re.escape, (run.settings.run_dir, str(run.project)))
+    return re.compile(f"^({'|'.join(ours)}|{re.escape(tempfile.gettempdir())}/[^/]+)")
 
 
 def _files(names: list[str], *, with_folders: bool) -> Iterator[tuple[str, os.stat_result]]:
