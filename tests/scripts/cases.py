@@ -1,5 +1,6 @@
 """Many ordinary uses of Keras in one script. `cases.py OUT [NAME ...]` saves each one's results under OUT."""
 
+import contextlib
 import itertools
 import os
 import sys
@@ -561,6 +562,123 @@ def masked_mean_by_hand():
     return train(net(layers.Embedding(20, 4), shape=(7,)), *tokens(), loss=loss)
 
 
+# Lookups
+
+
+class Lookups(layers.Layer):
+    """`use(table, ids, steps)` looks things up in one table. `steps` counts along a row."""
+
+    def __init__(self, use):
+        super().__init__()
+        self.use, self.table = use, layers.Embedding(20, 4)
+        self.table.build()
+
+    def call(self, ids):
+        return ops.tanh(self.use(self.table, ids, ops.arange(ops.shape(ids)[1])))
+
+    def compute_output_shape(self, shape):
+        return (*shape, self.table.output_dim)
+
+
+def distinct(table, ids, steps):
+    found, places = tf.unique(tf.reshape(ids, [-1]))
+    return tf.gather(table(found), tf.reshape(places, tf.shape(ids)))
+
+
+LOOKUPS = {
+    "per_row": lambda table, ids, steps: table(ids),
+    "shared": lambda table, ids, steps: ops.one_hot(ids % 4, 4) + table(steps),
+    "both": lambda table, ids, steps: table(steps[None]) + table(ids) * (1 + table(steps + 3)) - table(ids // 2),
+    "relative": lambda table, ids, steps: ops.one_hot(ids % 4, 4) + ops.sum(table(abs(steps[:, None] - steps)), 1),
+    "broadcast": lambda table, ids, steps: ops.one_hot(ids % 4, 4) + table(ops.broadcast_to(steps, ops.shape(ids))),
+    "equal_rows": lambda table, ids, steps: ops.one_hot(ids % 4, 4) + table(ids[:, :1] * 0),
+    "variable": lambda table, ids, steps: ops.take(table.embeddings, ids, 0) + tf.gather(table.embeddings.value, steps),
+    "tied": lambda table, ids, steps: ops.one_hot(ids, 20) @ table.embeddings + table(steps),
+    "distinct": distinct,
+}
+
+
+def looking_up(*names, cls=keras.Model, width=1):
+    ids = keras.Input((None,), dtype="int32")
+    found = ops.concatenate([Lookups(LOOKUPS[name])(ids) for name in names], -1)
+    return cls(ids, layers.Dense(width)(layers.GlobalAveragePooling1D()(found)))
+
+
+def sentences(rows=ROWS, length=7):
+    return np.random.randint(0, 20, (rows, length), "int32"), data(rows)[1]
+
+
+def adam(**options):
+    return keras.optimizers.Adam(0.01, epsilon=1e-5, **options)
+
+
+@case
+def lookups_of_every_kind():
+    """There are as many positions as a worker has rows, and the last batch leaves a worker without any."""
+    return train(looking_up(*LOOKUPS), *sentences(65, length=8), optimizer=adam())
+
+
+@case
+def lookups_of_positions():
+    return train(looking_up("shared"), *sentences(), optimizer=adam())
+
+
+@case
+def lookups_of_varying_length():
+    x, y = sentences()
+    rows = tf.data.Dataset.from_tensor_slices((x, y)).map(lambda x, y: (x[: 1 + x[0] % 7], y))
+    optimizer = keras.optimizers.RMSprop(0.003, clipnorm=0.05)
+    return train(looking_up("both", "relative"), rows.padded_batch(4), optimizer=optimizer, epochs=2)
+
+
+@variants(bare=BareStep, decorated=DecoratedStep)
+def lookups_in_custom_step(cls):
+    return train(looking_up("both", cls=cls), *sentences(), optimizer=adam())
+
+
+@variants(xla={"jit_compile": True, "steps_per_execution": 2}, eagerly={"run_eagerly": True})
+def lookups_compiled(options):
+    return train(looking_up("both"), *sentences(), optimizer=adam(global_clipnorm=0.1), compile=options, epochs=2)
+
+
+# Steps that cannot be cut
+
+
+class SumsInValidation(keras.Sequential):
+    def test_step(self, batch):
+        errors = self(batch[0]) - batch[1]
+        return {"sse": tf.reduce_sum(errors**2), "rows": tf.shape(errors)[0]}
+
+
+@case
+def uncut_test_step():
+    model = SumsInValidation([keras.Input((5,)), layers.Dense(1)])
+    slow_down = keras.callbacks.ReduceLROnPlateau("val_sse", patience=1, mode="min", min_delta=0.5)
+    return train(model, validation_data=data(9), callbacks=[slow_down], epochs=6)
+
+
+class CentresInValidation(layers.Layer):
+    def call(self, x, training=False):
+        return x if training else x - ops.mean(x, 0)
+
+
+@case
+def uncut_validation_of_a_layer():
+    return train(net(layers.Dense(4, "tanh"), CentresInValidation()), validation_data=data(27))
+
+
+class LogsTheWorst(GuideStep):
+    def train_step(self, data):
+        return {**super().train_step(data), "worst": tf.reduce_max(tf.abs(self(data[0]) - data[1]))}
+
+
+@case
+def uncut_for_its_logs():
+    inputs = keras.Input((5,))
+    middle = layers.Dense(8, use_bias=False), layers.BatchNormalization(), layers.Dropout(0.3)
+    return train(LogsTheWorst(inputs, net(*middle)(inputs)), compile={"metrics": ["mae", Worst()]})
+
+
 # Callbacks and strategies
 
 
@@ -590,6 +708,15 @@ def strategy(make):
     return first, direct, train(model, made.experimental_distribute_dataset(batches(x, y)), epochs=2, steps_per_epoch=2)
 
 
+@case
+def scope_reads_no_batch_ahead():
+    """The reference has no scope. With one, stock Keras would use up a shuffle to build the model."""
+    with tf.distribute.MirroredStrategy().scope() if "TF_CONFIG" in os.environ else contextlib.nullcontext():
+        model = net()
+        model.compile(sgd(), "mse")
+    return train(model, batches(*data()), epochs=2)
+
+
 def random_model(seed):
     """A property test: any of these models, at any batch size and row count."""
     pick = np.random.default_rng(seed)
@@ -600,13 +727,21 @@ def random_model(seed):
         lambda: layers.LayerNormalization(),
         lambda: layers.BatchNormalization(epsilon=0.1),
     ]
-    model = net(layers.Dense(6, "tanh"), *(kinds[n]() for n in pick.integers(0, len(kinds), pick.integers(1, 5))))
+    middle = [layers.Dense(6, "tanh"), *(kinds[n]() for n in pick.integers(0, len(kinds), pick.integers(1, 5)))]
     rows, batch = int(pick.integers(1, 90)), int(pick.integers(1, 30))
     weights = pick.random(rows) if pick.random() < 0.5 else None
-    optimizer = keras.optimizers.SGD(0.02, clipnorm=pick.choice([None, 0.5]))
+    clipnorm = pick.choice([None, 0.5])
+    if seed < 8:
+        model, given, optimizer = net(*middle), data(rows), keras.optimizers.SGD(0.02, clipnorm=clipnorm)
+    else:
+        model = keras.Sequential([looking_up(*pick.choice(list(LOOKUPS), 3), width=4), *middle, layers.Dense(1)])
+        given = sentences(rows, int(pick.integers(1, 9)))
+        # A large epsilon keeps a gradient that is all rounding, as before BatchNormalization, from moving its weight.
+        name = pick.choice(["Adam", "AdamW", "Nadam", "RMSprop", "Adagrad", "Adamax"])
+        optimizer = getattr(keras.optimizers, name)(0.005, epsilon=1e-3, clipnorm=clipnorm)
     return train(
         model,
-        *data(rows),
+        *given,
         optimizer=optimizer,
         batch_size=batch,
         sample_weight=weights,
@@ -614,7 +749,7 @@ def random_model(seed):
     )
 
 
-for number in range(8):
+for number in range(14):
     case(lambda number=number: random_model(number), f"random_model_{number}")
 
 

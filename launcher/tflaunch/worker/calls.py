@@ -109,7 +109,7 @@ def _make_function(original: Any, self: Any, step_function: Any) -> Any:
     trains = step_function == self.train_step
     is_stock = all(
         getattr(getattr(self, name), "__module__", "").startswith("keras.")
-        for name in ("train_step", "compute_metrics")
+        for name in ("train_step" if trains else "test_step", "compute_metrics")
     )
     stepper = Stepper(Step(self, step_function, trains=trains, is_stock=is_stock))
     alone = original(self, step_function)

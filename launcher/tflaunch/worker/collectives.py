@@ -178,13 +178,17 @@ def share(value: Any) -> list[Any]:
     """Every worker's JSON value, by rank."""
     if run.world == 1:
         return [value]
-    data, size = json.dumps(value).encode(), _SLOT
+    return list(map(json.loads, share_bytes(json.dumps(value).encode())))
+
+
+def share_bytes(data: bytes) -> list[bytes]:
+    size = _SLOT
     with run.reporter.waiting("peers"), tf.device("CPU:0"):
         while True:
             slot = _padded((len(data).to_bytes(8, "little") + data)[:size], size)
             slots = line_up(slot, on_host=True).numpy().reshape(run.world, -1)
             if (needed := 8 + int(slots[:, 0].max())) <= size:
-                return [json.loads(row[1:].tobytes()[: row[0]]) for row in slots]
+                return [row[1:].tobytes()[: row[0]] for row in slots]
             size = _round_up(needed)
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,10 +25,23 @@ _thread = threading.local()
 
 @dataclass
 class DrawPlan:
-    """What the gradient check has learned about a step's random draws."""
+    """What the gradient check has learned about a step. Checkpoints hold it, so each field needs a default."""
 
     in_blocks: bool = False  # whether a draw for k times the rows is k batches end to end, or k values for each row
     fixed: list[list[int]] = field(default_factory=list)  # shapes whose first dimension is not the batch
+    # For each table with a shared lookup: its place among the weights, and for each gradient which lookups are shared.
+    lookups: list[Any] | None = None
+    uncut: bool = False  # whether every worker runs the whole batch
+    checks: int = 0  # of a validation: how many of the training's checks it has followed
+    validation: dict[str, Any] = field(default_factory=dict)  # of a training: the plan of its validation
+
+    def give_up_cutting(self, reason: str, *, trains: bool) -> None:
+        if not self.uncut:
+            self.uncut, what = True, "training" if trains else "validation"
+            run.notice(
+                f"{reason}, so every worker runs the whole batch in {what}. That gives the result of one process, "
+                f"but {what} is no faster than there, and each worker needs the memory for a whole batch"
+            )
 
 
 @dataclass
@@ -40,6 +53,12 @@ class Rehearsal:
     draws: list[list[int]] = field(default_factory=list)
     gradients: list[tuple[Any, Tensor]] = field(default_factory=list)
     built: bool = False
+    slices: dict[int, list[list[int]]] = field(default_factory=dict)  # by table, gradient and lookup: how many
+    unbuild: ExitStack | None = None  # optimizers run only if this is given, and stay built until it is closed
+    at_end: ExitStack = field(default_factory=ExitStack)
+    before: dict[int, tuple[Any, Any]] = field(default_factory=dict)  # the variables to put back
+    updating: bool = False
+    updated: list[Any] = field(default_factory=list)  # the optimizers' variables
 
 
 def weight_of(count: Any, rows: Any) -> Any:
@@ -63,18 +82,28 @@ class Cut:
         self.already_cut = False  # whether the batch holds only this worker's rows
         self.may_defer_update = False
         self.must_retrace = False
+        self.lookups: dict[int, list[list[bool]]] = {}  # those of the plan, by the id of their table
         self.notes: dict[str, Any] = {}  # for the corrections' own use during this step
         self.agreed: list[Tensor] = []  # logs that are already the same on all workers
         self._pending: list[tuple[Sequence[Tensor], Callable[[list[Tensor]], object]]] = []
 
     @classmethod
     def evenly(cls, rows: Any, plan: DrawPlan, *, same_batch: bool = True) -> Cut:
+        if plan.uncut:
+            return cls._uncut(rows, plan)
         each, extra = rows // run.world, rows % run.world
         if isinstance(rows, int):
             start, count = run.rank * each + min(run.rank, extra), each + (run.rank < extra)
         else:
             start, count = run.rank * each + tf.minimum(run.rank, extra), each + tf.cast(run.rank < extra, tf.int32)
         return cls(rows, start, count, plan, same_batch=same_batch)
+
+    @classmethod
+    def _uncut(cls, rows: Any, plan: DrawPlan) -> Cut:
+        """All run every row, and only the chief's count. So they agree even where augmentation or rounding differ."""
+        cut = cls(rows, 0 * rows, rows * int(run.is_chief), plan, same_batch=True)
+        cut.size, cut.weight, cut.inverse = rows, tf.constant(float(run.is_chief)), tf.constant(1.0)
+        return cut
 
     @property
     def at_top_level(self) -> bool:

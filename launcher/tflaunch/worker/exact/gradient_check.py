@@ -1,32 +1,27 @@
-"""Some mathematics cannot be cut by rows, and the workers would then agree on a wrong model.
+"""Some mathematics cannot be cut by rows, and the workers would then agree on a wrong model or on wrong logs.
 
-So a few rows are run twice, whole and cut, and the results compared. It is done again later, since a term that is zero
-at the start hides its fault.
+So a few rows are run twice, whole and cut, and all that the step leaves is compared. It is done again later, since a
+term that is zero at the start hides its fault.
 """
 
 from __future__ import annotations
 
-import json
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-import tensorflow as tf
-
 from tflaunch.worker import collectives, snapshot
-from tflaunch.worker.exact.cut import Cut, DrawPlan, Rehearsal
+from tflaunch.worker.exact import batches
+from tflaunch.worker.exact.comparison import CannotRun, Comparer, Fault
+from tflaunch.worker.exact.cut import Cut, Rehearsal
 from tflaunch.worker.exact.feed import Batch
-from tflaunch.worker.exact.rehearsal import Observation, rehearse, undone
+from tflaunch.worker.exact.rehearsal import Observation, rehearse
 from tflaunch.worker.exact.step import Step
 from tflaunch.worker.runtime import run
 
 AT_STEPS = (0, 32, 1024)
-TOLERANCE = 1e-4
-FLOOR_FACTOR = 10
-_EPSILON = {"float16": 2**-10, "bfloat16": 2**-7}
 
-_FAULTS = {
+_FATAL = {
     "added_losses": "the loss that {} adds is not a mean over rows (a sum or a variance over the batch, for example)",
     "gradients": (
         "the gradient of {} from the workers' parts is not the gradient from the whole batch. The loss or a layer "
@@ -34,10 +29,12 @@ _FAULTS = {
     ),
     "changes": "the step sets {} from the rows that it sees, so each worker would set it differently",
 }
-
-
-class _CannotRun(Exception):
-    pass
+_SUBJECTS = {
+    "added_losses": "the loss that {} adds",
+    "gradients": "the gradient of {}",
+    "changes": "the update of {}",
+    "logs": "the metric {}",
+}
 
 
 def is_wanted() -> bool:
@@ -54,75 +51,110 @@ def build(step: Step, batch: Batch, *, rewind: bool) -> None:
     step.prepare(batch)
 
 
-def check(step: Step, batch: Batch, *, rewind: bool) -> None:
-    checker = _Checker(step, same_batch=not batch.counts, rewind=rewind)
-    # The first size is uneven on purpose. The others are for steps that need pairs of rows, or a whole batch.
-    rows = collectives.share(batch.rows)[0]
-    for size in dict.fromkeys(min(rows, size) for size in (2 * run.world + 1, 4 * run.world, rows)):
-        if size < 2:
-            return
-        # A mismatch must show on two sets of rows: on one, rounding can flip a ReLU.
-        samples = _from_chief(
-            [batch.part(start * run.is_chief, size if run.is_chief else 1) for start in sorted({0, rows - size})], batch
-        )
-        try:
-            if not all(fault := checker.find_fault(sample) for sample in samples):
-                return
+def find_shared_lookups(step: Step, batch: Batch, *, rewind: bool) -> None:
+    """A lookup is shared if it gives no more slices when every row is there twice."""
+    found: list[Any] = []
+    for size in dict.fromkeys(min(batch.rows, size) for size in (2, 4, -(-batch.rows // 2))):
+        with suppress(Exception):  # the step may need more rows
+            rows, once, twice = batch.part(0, size), Rehearsal(same_noise=True), Rehearsal(same_noise=True)
+            rehearse(step, rows, None, once, rewind=rewind)
+            if once.slices:
+                rehearse(step, batches.end_to_end([rows, rows]), None, twice, rewind=rewind)
+            found = _shared(step.model, once, twice)
             break
-        except _CannotRun as problem:
-            raised = str(problem)
-    else:
-        run.notice(f"the gradient check is off: the step raises {raised} when it is run eagerly")
-        return
-    run.refuse(
-        f"this model cannot be trained exactly on {run.world} workers: {fault}. Make it a mean over rows, or use "
-        "--workers 1. To train all the same, with each worker's rows as a batch of their own, add --no-gradient-check"
-    )
+    step.plan.lookups = collectives.share(found)[0]
 
 
-def _from_chief(samples: list[Batch], like: Batch) -> list[Batch]:
-    """The workers' own batches may differ, by design or by augmentation."""
-    tensors = [tf.nest.flatten(sample.leaves, expand_composites=True) for sample in samples]
-    own = (
-        [[tf.io.serialize_tensor(tensor).numpy().hex() for tensor in flat] for flat in tensors]
-        if run.is_chief
-        else None
-    )
-    specs = [tf.type_spec_from_value(leaf) for leaf in like.leaves]
-    specs = [
-        tf.RaggedTensorSpec(None, s.dtype, s.ragged_rank, s.row_splits_dtype)
-        if isinstance(s, tf.RaggedTensorSpec)
-        else type(s)(None, s.dtype)
-        for s in specs
-    ]
-    batches = []
-    for flat in json.loads(collectives.broadcast(json.dumps(own).encode())):
-        parsed = [
-            tf.io.parse_tensor(bytes.fromhex(text), mine.dtype) for text, mine in zip(flat, tensors[0], strict=True)
-        ]
-        batches.append(Batch(tf.nest.pack_sequence_as(specs, parsed, expand_composites=True), like.structure))
-    return batches
+def _shared(model: Any, once: Rehearsal, twice: Rehearsal) -> list[Any]:
+    found = []
+    for number, weight in enumerate(model.weights):
+        gradients = zip(*(record.slices.get(id(snapshot.backing(weight)), []) for record in (once, twice)), strict=True)
+        kinds = [[0 < few == many for few, many in zip(*pair, strict=True)] for pair in gradients]
+        if any(map(any, kinds)):
+            found.append([number, kinds])
+    return found
 
 
-class _Checker:
-    def __init__(self, step: Step, *, same_batch: bool, rewind: bool) -> None:
-        self.step, self.same_batch, self.rewind = step, same_batch, rewind
-        layers = step.model._flatten_layers()
-        self.epsilon = max(_EPSILON.get(layer.compute_dtype, 2**-23) for layer in layers)
-        if tf.config.get_visible_devices("GPU") and tf.config.experimental.tensor_float_32_execution_enabled():
-            self.epsilon = max(self.epsilon, _EPSILON["float16"])
-        self.tolerance = max(TOLERANCE, 4 * self.epsilon)
+def check(step: Step, batch: Batch, *, rewind: bool, is_first: bool) -> bool:
+    """Settle the step's plan, or refuse the model. False if the batch has too few rows to tell."""
+    rows = collectives.share(batch.rows)[0]
+    if rows < 2:
+        return False
+    fault = None
+    with ExitStack() as unbuild:
+        search = _Search(Comparer(step, unbuild, same_batch=not batch.counts, rewind=rewind), is_first)
+        # The first size is uneven on purpose. The others are for steps that need pairs of rows, or a whole batch.
+        for size in dict.fromkeys(min(rows, size) for size in (2 * run.world + 1, 4 * run.world, rows)):
+            try:
+                fault = search.among(batch, rows, size)
+                break
+            except CannotRun as problem:
+                raised = f"the step raises {problem} when it is run eagerly"
+        else:
+            if step.trains:
+                run.notice(f"the gradient check is off: {raised}")
+            else:
+                step.plan.give_up_cutting(f"test_step cannot be checked: {raised} on a part of a batch", trains=False)
+    if fault and fault.is_fatal:
+        run.refuse(
+            f"this model cannot be trained exactly on {run.world} workers: {_FATAL[fault.table].format(fault.name)}. "
+            "Make it a mean over rows, or use --workers 1. To train all the same, with each worker's rows as a batch "
+            "of their own, add --no-gradient-check"
+        )
+    if fault:
+        subject = _SUBJECTS[fault.table].format(fault.name)
+        step.plan.give_up_cutting(f"{subject} depends on how the batch is cut", trains=step.trains)
+    return True
 
-    def find_fault(self, batch: Batch) -> str | None:
-        whole, plan = self._first_whole(batch), self.step.plan
-        fault = self._compare(batch, whole, plan, same_noise=False)
-        if not fault or not whole.draws:
-            return fault
-        # Random values may lie in another order in the batch, or in none that a cut can follow.
-        if self.step.count == 0 and not self._compare(batch, whole, replace(plan, in_blocks=True), same_noise=False):
-            plan.in_blocks = True
+
+class _Search:
+    def __init__(self, comparer: Comparer, is_first: bool) -> None:
+        self.comparer, self.step, self.is_first = comparer, comparer.step, is_first
+        self.has_zero = False  # whether the last sample left a log of a custom step at zero
+
+    def among(self, batch: Batch, rows: int, size: int) -> Fault | None:
+        """A mismatch must show on two sets of rows: on one, rounding can flip a ReLU."""
+        faults: list[Fault] = []
+        for start in sorted({0, rows - size}):
+            if not (fault := self._find(batches.from_chief(batch, start, size))):
+                break
+            faults.append(fault)
+        else:
+            return min(faults, key=lambda fault: fault.is_fatal)
+        # A count, as of errors, can be zero on a few rows however it is cut. Training has room for one worker's rows.
+        more = -(-rows // run.world) if self.step.trains else rows
+        if not any(collectives.share(self.has_zero)):
             return None
-        fault = self._compare(batch, self._whole(batch, same_noise=True), plan, same_noise=True)
+        if not faults and more > size:
+            with suppress(CannotRun):
+                faults = list(filter(None, [self._find(batches.from_chief(batch, 0, more))]))
+        return next((fault for fault in faults if fault.table == "logs"), None)
+
+    def _find(self, batch: Batch) -> Fault | None:
+        step, compare = self.step, self.comparer.compare
+        whole = self._outcome(batch)
+        self.has_zero = not step.is_stock and not all(value.any() for _, value in whole.logs.values())
+        if step.trains and step.plan.lookups is None:
+            step.plan.lookups = []
+            if any(collectives.share(bool(whole.record.slices))):
+                find_shared_lookups(step, batch, rewind=self.comparer.rewind)
+        if not step.trains and not step.is_stock:  # an error in the cut run would leave the other workers waiting
+            own = Cut.evenly(batch.rows, replace(step.plan, uncut=False))
+            self.comparer.whole(batch.part(own.start, own.size), updates=False)
+        fault = compare(batch, whole, replace(step.plan, uncut=False))
+        if not fault or self._agrees_in_blocks(batch, whole, fatal=False):
+            return None
+        if not step.trains:
+            return fault
+        # An update can blow up rounding errors, so a refusal never rests on one.
+        whole, plan = self.comparer.whole(batch, updates=False), replace(step.plan, uncut=False)
+        fatal = compare(batch, whole, plan, fatal=True)
+        if not fatal or self._agrees_in_blocks(batch, whole, fatal=True):
+            return fault
+        if not whole.record.draws:
+            return fatal
+        fault = compare(batch, self.comparer.whole(batch, updates=False, same_noise=True), plan, fatal=True)
+        fault = fault or compare(batch, self._outcome(batch, same_noise=True), plan)
         if not fault:
             run.notice(
                 "the model's random draws do not follow the rows of the batch, "
@@ -130,61 +162,15 @@ class _Checker:
             )
         return fault
 
-    def _first_whole(self, batch: Batch) -> Observation:
-        whole, problem = None, None
-        try:
-            whole = self._whole(batch, same_noise=False)
-        except Exception as error:
-            problem = type(error).__name__
-        if (problem := next(filter(None, collectives.share(problem)), None)) or not whole:
-            raise _CannotRun(problem)
-        return whole
+    def _outcome(self, batch: Batch, *, same_noise: bool = False) -> Observation:
+        with suppress(CannotRun):  # it may be only the optimizer that cannot run eagerly
+            return self.comparer.whole(batch, updates=True, same_noise=same_noise)
+        return self.comparer.whole(batch, updates=False, same_noise=same_noise)
 
-    def _whole(self, batch: Batch, *, same_noise: bool) -> Observation:
-        return rehearse(self.step, batch, None, Rehearsal(same_noise), rewind=self.rewind)
-
-    def _compare(self, batch: Batch, whole: Observation, plan: DrawPlan, *, same_noise: bool) -> str | None:
-        cut = Cut.evenly(batch.rows, plan, same_batch=self.same_batch)
-        with run.reporter.waiting("peers"):
-            parts = rehearse(self.step, batch, cut, Rehearsal(same_noise, whole.draws), rewind=self.rewind)
-        suspects = [(table, key, gap) for table in _FAULTS for key, gap in self._gaps(table, whole, parts).items()]
-        if not run.settings.training.sync_batchnorm and "local_state" in cut.notes:
-            run.notice("--local-batchnorm: the gradient check cannot run")
-            suspects = []
-        if suspects:
-            floor = self._nudged(batch, same_noise)
-            suspects = [
-                (t, key, gap)
-                for t, key, gap in suspects
-                if gap > FLOOR_FACTOR * _distance(getattr(whole, t), getattr(floor, t), key)
-            ]
-        fault = next((_FAULTS[table].format(getattr(whole, table)[key][0]) for table, key, _ in suspects), None)
-        fault = next(filter(None, collectives.share(fault)), None)
-        if not fault and self.step.count == 0:
-            for name in self._gaps("logs", whole, parts):
-                run.notice(f"the metric {name} depends on how the batch is cut, so it is not that of one process")
-        return fault
-
-    def _gaps(self, table: str, whole: Observation, parts: Observation) -> dict[Any, float]:
-        expected, found = getattr(whole, table), getattr(parts, table)
-        norms = {key: float(np.linalg.norm(value)) for key, (_, value) in expected.items()}
-        # A gradient that should be zero, as for a bias before BatchNormalization, is all rounding.
-        base = 0.01 * max(norms.values(), default=0.0) if table == "gradients" else 1e-6
-        gaps = {key: _distance(expected, found, key) for key in expected}
-        return {key: gap for key, gap in gaps.items() if gap > self.tolerance * (norms[key] + base)}
-
-    def _nudged(self, batch: Batch, same_noise: bool) -> Observation:
-        """The whole batch again, with weights moved by a rounding error. What that changes proves nothing."""
-        generator = np.random.default_rng(0)
-        with undone():
-            for variable in map(snapshot.backing, self.step.model.trainable_variables):
-                signs = generator.integers(0, 2, variable.shape) * 2 - 1
-                variable.assign(variable * tf.cast(1 + self.epsilon * signs, variable.dtype))
-            return self._whole(batch, same_noise=same_noise)
-
-
-def _distance(expected: dict[Any, Any], found: dict[Any, Any], key: Any) -> float:
-    if key not in found or found[key][1].shape != expected[key][1].shape:
-        return float("inf")
-    with np.errstate(invalid="ignore"):  # float16 may overflow until the loss scale has come down. NaN then passes.
-        return float(np.linalg.norm(expected[key][1] - found[key][1]))
+    def _agrees_in_blocks(self, batch: Batch, whole: Observation, *, fatal: bool) -> bool:
+        """Random values may lie in another order in the batch. If so, the plan takes it over."""
+        plan = replace(self.step.plan, in_blocks=True, uncut=False)
+        if not self.is_first or not whole.record.draws or self.comparer.compare(batch, whole, plan, fatal=fatal):
+            return False
+        self.step.plan.in_blocks = True
+        return True

@@ -11,10 +11,11 @@ import keras
 import tensorflow as tf
 from tensorflow.python.eager.polymorphic_function import function_context
 
-from tflaunch.worker import collectives, custom_loops, snapshot, strategy
+from tflaunch.worker import custom_loops, snapshot, strategy
 from tflaunch.worker.collectives import Tensor
 from tflaunch.worker.exact import cut as cuts
-from tflaunch.worker.exact.cut import Cut
+from tflaunch.worker.exact import lookups, undoing
+from tflaunch.worker.exact.cut import Cut, Rehearsal
 from tflaunch.worker.patching import wrap, wrap_overrides
 
 
@@ -28,7 +29,10 @@ def install() -> None:
 def _apply(original: Any, self: Any, grads: Any, trainable_variables: Any = None, **kwargs: Any) -> None:
     variables = None if trainable_variables is None else list(trainable_variables)
     _update(
-        list(grads), variables or self._trainable_variables, lambda joined: original(self, joined, variables, **kwargs)
+        self,
+        list(grads),
+        variables or self._trainable_variables,
+        lambda joined: original(self, joined, variables, **kwargs),
     )
 
 
@@ -36,6 +40,7 @@ def _apply_gradients(original: Any, self: Any, grads_and_vars: Any, *args: Any, 
     pairs = list(grads_and_vars)
     variables = [variable for _, variable in pairs]
     _update(
+        self,
         [g for g, _ in pairs],
         variables,
         lambda joined: original(self, list(zip(joined, variables, strict=True)), *args, **kwargs),
@@ -43,15 +48,16 @@ def _apply_gradients(original: Any, self: Any, grads_and_vars: Any, *args: Any, 
     return self._iterations
 
 
-def _update(gradients: list[Any], variables: list[Any], apply: Callable[[list[Any]], object]) -> None:
+def _update(optimizer: Any, gradients: list[Any], variables: list[Any], apply: Callable[[list[Any]], object]) -> None:
     cut, rehearsal = cuts.current(), cuts.rehearsal()
 
     def finish(joined: list[Any]) -> None:
-        if rehearsal:
-            rehearsal.gradients += [(v, g) for v, g in zip(variables, joined, strict=True) if g is not None]
-        else:
-            with cuts.in_step(None):
+        with cuts.in_step(None):
+            if not rehearsal or rehearsal.updating:
                 apply(joined)
+                return
+            rehearsal.gradients += [(v, g) for v, g in zip(variables, joined, strict=True) if g is not None]
+            _rehearse_update(rehearsal, optimizer, variables, lambda: apply(joined))
 
     if not cut:
         finish(gradients if strategy.as_one_process() else custom_loops.join(gradients))
@@ -63,6 +69,20 @@ def _update(gradients: list[Any], variables: list[Any], apply: Callable[[list[An
             cut.flush()
 
 
+def _rehearse_update(rehearsal: Rehearsal, optimizer: Any, variables: list[Any], apply: Callable[[], object]) -> None:
+    if not rehearsal.unbuild:
+        return
+    (rehearsal.at_end if optimizer.built else rehearsal.unbuild).callback(undoing.remember(optimizer))
+    for variable in (*variables, *optimizer.variables):  # a fused op writes them without a call of `assign`
+        undoing.keep(rehearsal.before, snapshot.backing(variable))
+    rehearsal.updating = True
+    try:
+        apply()
+    finally:
+        rehearsal.updating = False
+    rehearsal.updated += optimizer.variables
+
+
 def _join(cut: Cut, gradients: Sequence[Any], then: Callable[[list[Any]], object]) -> None:
     joined: list[Any] = [
         g if g is None or isinstance(g, tf.IndexedSlices) else tf.convert_to_tensor(g) for g in gradients
@@ -72,9 +92,7 @@ def _join(cut: Cut, gradients: Sequence[Any], then: Callable[[list[Any]], object
     # Optimizers square and clip the slices of an embedding's gradient one by one, so they must stay slices.
     counts = cut.counts([joined[index].indices for index in sparse]) if sparse else None
     for number, index in enumerate(sparse):
-        own, rows = joined[index], counts[number]  # type: ignore[index]
-        values = tf.cast(collectives.concatenate(cut.weighted(own.values), rows), own.dtype)
-        joined[index] = tf.IndexedSlices(values, collectives.concatenate(own.indices, rows), own.dense_shape)
+        joined[index] = lookups.join(cut, joined[index], counts[number])  # type: ignore[index]
 
     def finish(sums: list[Tensor]) -> None:
         for index, total in zip(dense, sums, strict=True):
@@ -106,4 +124,4 @@ def _key_traces_by_cut(original: Any, *args: Any, **kwargs: Any) -> Any:
     key, cut = original(*args, **kwargs), cuts.current()
     if not cut:
         return key
-    return key._replace(context=(key.context, cut if cut.graph else (cut.rows, cut.start, cut.count)))
+    return key._replace(context=(key.context, cut if cut.graph else (cut.rows, cut.start, cut.count, cut.plan.uncut)))

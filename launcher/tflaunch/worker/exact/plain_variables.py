@@ -23,6 +23,7 @@ def install() -> None:
     wrap(keras.layers.Layer, "_maybe_build", _build)
     wrap(keras.optimizers.Optimizer.__mro__[1], "__init__", _outside_scope)
     wrap(keras.optimizers.Optimizer, "add_variable_from_reference", _outside_scope)
+    wrap(keras.optimizers.Optimizer, "add_variable", _add_slot)
     # Not on Model: `load_model` leaves a model uncompiled if it takes its `compile` for a custom one.
     wrap(next(cls for cls in keras.Model.__mro__ if "compile" in vars(cls)), "compile", _outside_scope)
 
@@ -50,6 +51,11 @@ def _build(original: Any, self: Any, *args: Any) -> Any:
         rehearsal.built = True
     with cut.cutting(None), cut.rehearsing(None):
         return original(self, *args)
+
+
+def _add_slot(original: Any, *args: Any, **kwargs: Any) -> Any:
+    with cut.rehearsing(None):  # a rehearsal drops it again, so it has built nothing
+        return original(*args, **kwargs)
 
 
 def _outside_scope(original: Any, *args: Any, **kwargs: Any) -> Any:

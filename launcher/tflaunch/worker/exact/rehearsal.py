@@ -1,70 +1,40 @@
-"""Running a training step eagerly, for its gradients, without leaving a trace in variables or random state."""
+"""Running a step eagerly, to see what it leaves, without leaving a trace in variables or random state."""
 
 from __future__ import annotations
 
-import threading
 import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, ResourceVariable
 
 from tflaunch.worker import snapshot
 from tflaunch.worker.exact import cut as cuts
 from tflaunch.worker.exact.cut import Cut, Rehearsal
 from tflaunch.worker.exact.feed import Batch
 from tflaunch.worker.exact.step import BALLOT, Step
+from tflaunch.worker.exact.undoing import undone
 from tflaunch.worker.runtime import run
 
-_WRITES = [
-    (cls, name)
-    for cls in (BaseResourceVariable, ResourceVariable)
-    for name in vars(cls)
-    if name.startswith(("assign", "scatter_", "batch_scatter"))
-]
+Table = dict[Any, tuple[str, Any]]  # a name for the user and a value, under a key that each rehearsal repeats
+
+_FOLD, _SUMS = 1021, 4
 
 
 @dataclass
 class Observation:
-    """Each table maps a key to a name for the user and a value."""
+    record: Rehearsal
+    gradients: Table = field(default_factory=dict)
+    added_losses: Table = field(default_factory=dict)
+    changes: Table = field(default_factory=dict)  # to variables
+    logs: Table = field(default_factory=dict)  # and the changes to metrics' variables
+    sizes: dict[Any, float] = field(default_factory=dict)  # the norm of each changed variable
 
-    gradients: dict[Any, tuple[str, Any]]
-    added_losses: dict[Any, tuple[str, Any]]
-    changes: dict[Any, tuple[str, Any]]  # to variables, by the step itself
-    logs: dict[Any, tuple[str, Any]]
-    draws: list[list[int]]
-
-
-@contextmanager
-def undone() -> Iterator[dict[int, tuple[Any, Any]]]:
-    """Put back every variable that this thread writes meanwhile."""
-    before: dict[int, tuple[Any, Any]] = {}
-    thread = threading.get_ident()
-
-    def noting(original: Any, variable_of: Any) -> Any:
-        def write(self: Any, *args: Any, **kwargs: Any) -> Any:
-            variable = variable_of(self)
-            if threading.get_ident() == thread and id(variable) not in before and tf.executing_eagerly():
-                before[id(variable)] = variable, variable.read_value()
-            return original(self, *args, **kwargs)
-
-        return write
-
-    targets = [(cls, name, lambda v: v) for cls, name in _WRITES]
-    targets.append((tf.random.Generator, "skip", lambda generator: snapshot.backing(generator.state)))
-    try:
-        with ExitStack() as stack:
-            for owner, name, variable_of in targets:
-                stack.callback(setattr, owner, name, getattr(owner, name))
-                setattr(owner, name, noting(getattr(owner, name), variable_of))
-            yield before
-    finally:
-        for variable, value in before.values():
-            variable.assign(value)
+    @property
+    def overflows(self) -> bool:
+        return not all(np.isfinite(value).all() for _, value in self.gradients.values())
 
 
 def rehearse(step: Step, batch: Batch, cut: Cut | None, record: Rehearsal, *, rewind: bool) -> Observation:
@@ -72,10 +42,10 @@ def rehearse(step: Step, batch: Batch, cut: Cut | None, record: Rehearsal, *, re
     state, eager = snapshot.random_state(), tf.config.functions_run_eagerly()
     tf.config.run_functions_eagerly(True)
     try:
-        with undone() as before, cuts.rehearsing(record), warnings.catch_warnings():
+        with record.at_end, undone() as record.before, cuts.rehearsing(record), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the real step will give them
             logs, _ = step.body(batch.structure, batch.leaves, cut, tf.zeros([run.world, BALLOT]))
-            return _observe(step.model, cut, record, logs, before)
+            return _observe(step.model, cut, record, logs)
     finally:
         tf.config.run_functions_eagerly(eager)
         step.model._clear_losses()
@@ -84,26 +54,43 @@ def rehearse(step: Step, batch: Batch, cut: Cut | None, record: Rehearsal, *, re
 
 
 def _numbers(value: Any) -> Any:
-    return np.asarray(tf.cast(tf.convert_to_tensor(value), tf.float64 if value.dtype == tf.float64 else tf.float32))
+    tensor = tf.convert_to_tensor(value)
+    wide = tensor.dtype == tf.float64 or not tensor.dtype.is_floating
+    return tf.cast(tensor, tf.float64 if wide else tf.float32)._numpy()
 
 
-def _observe(
-    model: Any, cut: Cut | None, record: Rehearsal, logs: Any, before: dict[int, tuple[Any, Any]]
-) -> Observation:
-    gradients = {number: (snapshot.name_of(v), _numbers(g)) for number, (v, g) in enumerate(record.gradients)}
-    added = {}
+def _sketch(array: Any) -> Any:
+    """Sums with random signs. They keep norms and distances, so that no copy of a large array need be held."""
+    rows = array.size // _FOLD
+    if rows <= _SUMS:
+        return np.array(array)
+    flat = array.reshape(-1)
+    signs = np.random.default_rng(0).choice([-1, 1], (_SUMS, rows)) / _SUMS**0.5
+    sums = signs.astype(flat.dtype) @ flat[: rows * _FOLD].reshape(rows, _FOLD)
+    return np.concatenate([sums.reshape(-1), flat[rows * _FOLD :]])
+
+
+@np.errstate(all="ignore")  # float16 may overflow until the loss scale has come down
+def _observe(model: Any, cut: Cut | None, record: Rehearsal, logs: Any) -> Observation:
+    seen = Observation(record)
+    for number, (variable, gradient) in enumerate(record.gradients):
+        seen.gradients[number] = snapshot.name_of(variable), _sketch(_numbers(gradient))
+    record.gradients.clear()
     for layer in model._flatten_layers():
         for number, loss in enumerate(layer._losses):
             total = tf.reduce_sum(tf.cast(loss, tf.float32))
-            added[id(layer), number] = layer.name, _numbers(cut.average(total) if cut else total)
-    names = {id(snapshot.backing(variable)): snapshot.name_of(variable) for variable in model.variables}
-    changes = {
-        key: (names.get(key, variable.name), _numbers(variable.read_value()))
-        for key, (variable, _) in before.items()
-        if variable.dtype != tf.string and variable.synchronization != tf.VariableSynchronization.ON_READ
-    }
-    items = logs.items() if isinstance(logs, dict) else ()
-    numeric = {
-        key: (key, _numbers(value)) for key, value in items if isinstance(value, tf.Tensor) and value.dtype != tf.string
-    }
-    return Observation(gradients, added, changes, numeric, record.draws)
+            seen.added_losses[id(layer), number] = layer.name, _sketch(_numbers(cut.average(total) if cut else total))
+    for path, value in keras.tree.flatten_with_path(logs):
+        is_tensor = isinstance(value, tf.Tensor) or snapshot.is_variable(value)
+        if isinstance(value, int | float | np.number) or (is_tensor and value.dtype != tf.string):
+            seen.logs[path] = "/".join(map(str, path)) or "the result", _sketch(_numbers(value))
+    names = {id(snapshot.backing(v)): snapshot.name_of(v) for v in (*model.variables, *record.updated)}
+    metrics = {id(snapshot.backing(v)): metric.name for metric in model.metrics for v in metric.variables}
+    for key, (variable, before) in record.before.items():
+        if variable.dtype != tf.string:
+            after = _numbers(variable.read_value())
+            is_metric = key in metrics or variable.synchronization == tf.VariableSynchronization.ON_READ
+            name = metrics.get(key) or names.get(key, variable.name)
+            (seen.logs if is_metric else seen.changes)[key] = name, _sketch(after - _numbers(before))
+            seen.sizes[key] = float(np.linalg.norm(after))
+    return seen

@@ -24,7 +24,7 @@ BALLOT = 3  # numbers that each worker sends with a step: two fingerprints of it
 
 class Step:
     def __init__(self, model: Any, function: Any, *, trains: bool, is_stock: bool) -> None:
-        self.model, self.trains, self._function, self._is_stock = model, trains, function, is_stock
+        self.model, self.trains, self._function, self.is_stock = model, trains, function, is_stock
         self.plan = DrawPlan()
         self.count = 0
         # Keras traces the first shapes as they are, and relaxes them when others come. Constants fold differently in
@@ -37,11 +37,11 @@ class Step:
         self._by_signature: dict[Any, Any] = {}
 
     def is_traced(self, batch: Batch) -> bool:
-        return self.model.run_eagerly or _key(batch) in self._by_batch
+        return self.model.run_eagerly or self._key(batch) in self._by_batch
 
     def prepare(self, batch: Batch, specs: Any = None) -> Any:
         """The function for this batch. Tracing it builds the model, its metrics and its optimizer."""
-        key = _key(batch)
+        key = self._key(batch)
         if key not in self._by_batch:
             _require_rows(batch)
             shapes = [leaf.shape.as_list() for leaf in batch.leaves]
@@ -52,7 +52,7 @@ class Step:
             if batch.counts:
                 shapes = [[None, *shape[1:]] if shape else shape for shape in shapes]
             signature = self._signature(shapes)
-            name = (key[0], key[1], tuple(leaf.dtype for leaf in batch.leaves), repr(signature))
+            name = (*key[:4], tuple(leaf.dtype for leaf in batch.leaves), repr(signature))
             if name not in self._by_signature:
                 self._by_signature[name] = self._trace(batch, signature)
             if len(self._by_batch) > 4096:
@@ -83,6 +83,10 @@ class Step:
         *ballots, self.waited = tally._numpy().tolist()
         return logs, [list(map(int, ballots[start : start + BALLOT])) for start in range(0, len(ballots), BALLOT)]
 
+    def _key(self, batch: Batch) -> tuple[Any, ...]:
+        plan = self.plan.uncut, repr(self.plan.lookups or [])
+        return *plan, batch.structure, bool(batch.counts), *((leaf.dtype, *leaf.shape) for leaf in batch.leaves)
+
     def _signature(self, shapes: Shapes) -> Shapes:
         for known in self.signatures:
             if list(map(len, known)) == list(map(len, shapes)):
@@ -110,7 +114,7 @@ class Step:
         def trace() -> Any:
             return tf.function(step, autograph=False, jit_compile=jit).get_concrete_function(specs, *extras)
 
-        function = single_trace.trace(self.model, trace) if self.trains and self._is_stock else trace()
+        function = single_trace.trace(self.model, trace) if self.trains and self.is_stock else trace()
         while made[-1] and made[-1].must_retrace:
             function = trace()
         # A variable's id ends in a count of those made before it.
@@ -133,8 +137,11 @@ class Step:
                 return self._function(structure.unflatten(leaves)), ballots
         if not cut.already_cut:
             leaves = [cuts.take_rows(leaf, cut.start, cut.size) for leaf in leaves]
+        if self.plan.lookups:
+            weights = dict(enumerate(map(snapshot.backing, self.model.weights)))
+            cut.lookups = {id(weights[place]): kinds for place, kinds in self.plan.lookups if place in weights}
         # Keras's own step does not read the weights again, so its update can wait for the metrics to travel too.
-        cut.may_defer_update = self._is_stock
+        cut.may_defer_update = self.is_stock
         tally: list[Tensor] = []
         with cuts.in_step(cut), collectives.timed() as waits:
             cut.add_up_later([ballots], tally.extend)
@@ -166,10 +173,6 @@ def _agree_on(cut: Cut, logs: Any) -> Any:
         cut.add_up_later([cut.weighted(variable.value.read_value())], partial(set_variable, variable))
     cut.flush()
     return tf.nest.pack_sequence_as(logs, flat)
-
-
-def _key(batch: Batch) -> tuple[Any, ...]:
-    return batch.structure, bool(batch.counts), *((leaf.dtype, *leaf.shape) for leaf in batch.leaves)
 
 
 def _spec(leaf: Any, shape: list[int | None]) -> Any:

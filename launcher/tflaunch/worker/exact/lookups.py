@@ -1,0 +1,110 @@
+"""The gradient of a lookup has one slice for each index, and optimizers square and clip the slices one by one.
+
+Where the indices follow the rows, the workers' slices laid end to end are those of one process. Where a lookup is
+shared by the whole batch, as positions are, each worker holds a part of every slice, and the parts must be added first.
+Neither shapes nor values tell the two apart, so `gradient_check.find_shared_lookups` tries the step out.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import backprop_util
+
+from tflaunch.worker import collectives, snapshot
+from tflaunch.worker.collectives import Tensor
+from tflaunch.worker.exact import cut as cuts
+from tflaunch.worker.exact.cut import Cut
+from tflaunch.worker.patching import wrap
+from tflaunch.worker.runtime import run
+
+# Both are noted on the tensor of indices, which stays the same when a gradient is cast, scaled or clipped.
+_PARTS = "_tflaunch_parts"  # the indices of each lookup, where a table has several
+_SHARED = "_tflaunch_shared"  # whether each of them is shared
+
+
+def install() -> None:
+    wrap(backprop_util, "AggregateIndexedSlicesGradients", _note_parts)
+    wrap(tf.GradientTape, "gradient", _mark_shared)
+
+
+def _parts(slices: Any) -> list[Tensor]:
+    return getattr(slices.indices, _PARTS, [slices.indices])
+
+
+def _note_parts(original: Any, grads: list[Any]) -> Any:
+    total = original(grads)
+    if isinstance(total, tf.IndexedSlices) and len(grads) > 1:
+        setattr(total.indices, _PARTS, [part for slices in grads if slices is not None for part in _parts(slices)])
+    return total
+
+
+def _mark_shared(original: Any, self: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
+    gradients, cut, rehearsal = original(self, target, sources, *args, **kwargs), cuts.current(), cuts.rehearsal()
+    if not cut and not rehearsal:
+        return gradients
+    for source, slices in zip(tf.nest.flatten(sources), tf.nest.flatten(gradients), strict=False):
+        if not isinstance(slices, tf.IndexedSlices) or not snapshot.is_variable(source):
+            continue
+        table, parts = id(snapshot.backing(source)), _parts(slices)
+        if rehearsal:
+            rehearsal.slices.setdefault(table, []).append([part.shape[0] for part in parts])
+        if cut and table in cut.lookups:
+            setattr(slices.indices, _SHARED, _next_kinds(cut, source, len(parts)))
+    return gradients
+
+
+def _next_kinds(cut: Cut, table: Any, parts: int) -> list[bool]:
+    """A trace need not show the lookups that an eager run did: a nested tf.function gives all its slices as one."""
+    key = id(snapshot.backing(table))
+    learned, seen = cut.lookups[key], cut.notes.setdefault("gradients_of", [])
+    kinds = learned[min(seen.count(key), len(learned) - 1)]
+    seen.append(key)
+    if len(kinds) == parts:
+        return kinds
+    if len(set(kinds)) > 1:
+        cut.plan.give_up_cutting(f"the lookups in {snapshot.name_of(table)} cannot be told apart", trains=True)
+    return [all(kinds)] * parts
+
+
+def join(cut: Cut, own: Any, counts: Tensor) -> Any:
+    """The slices of one process, from this worker's and the number that each worker has."""
+    values, shared = collectives.concatenate(cut.weighted(own.values), counts), getattr(own.indices, _SHARED, [])
+    if not any(shared):
+        indices = collectives.concatenate(own.indices, counts)
+    else:
+        with collectives.compiled(False):  # the number of slices is known only when the step runs
+            labels = [
+                tf.fill(tf.shape(part), number if is_shared else -1)
+                for number, (part, is_shared) in enumerate(zip(_parts(own), shared, strict=True))
+            ]
+            pairs = tf.stack([tf.cast(own.indices, tf.int64), tf.cast(tf.concat(labels, 0), tf.int64)], 1)
+            indices, labels = tf.unstack(collectives.concatenate(pairs, counts), axis=1)
+            values, indices = _add_shared(values, indices, labels, len(shared), counts)
+    return tf.IndexedSlices(tf.cast(values, own.dtype), tf.cast(indices, own.indices.dtype), own.dense_shape)
+
+
+def _add_shared(values: Tensor, indices: Tensor, labels: Tensor, lookups: int, counts: Tensor) -> tuple[Tensor, Tensor]:
+    """Add the n-th slice of an index in a shared lookup to the other workers' n-th. A label of -1 marks a row's own.
+
+    Matching by index also serves where the workers' lookups differ, as those of a batch's distinct ids do.
+    """
+    total = tf.size(indices, tf.int64)
+    entries = indices * (lookups + 1) + labels + 1
+    repeats = tf.concat([_repeats(part) for part in tf.split(entries, counts, num=run.world)], 0)
+    keys, places = tf.unique(tf.where(labels < 0, -1 - tf.range(total), entries * total + repeats))
+    sums = tf.zeros(tf.concat([tf.shape(keys), tf.shape(values)[1:]], 0), values.dtype)
+    # One worker at a time, so that the order of summation is the same on every device.
+    for where, part in zip(*(tf.split(both, counts, num=run.world) for both in (places, values)), strict=True):
+        sums = tf.tensor_scatter_nd_add(sums, where[:, None], part)
+    sums = tf.ensure_shape(sums, [None, *values.shape[1:]])
+    return sums, tf.math.unsorted_segment_max(indices, places, tf.size(keys))
+
+
+def _repeats(numbers: Tensor) -> Tensor:
+    """How often each number has come before."""
+    order = tf.argsort(numbers, stable=True)
+    ordered = tf.gather(numbers, order)
+    repeats = tf.range(tf.size(numbers)) - tf.searchsorted(ordered, ordered)
+    return tf.cast(tf.gather(repeats, tf.math.invert_permutation(order)), tf.int64)
