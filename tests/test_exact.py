@@ -23,11 +23,12 @@ def case_names():
                 if isinstance(decorator, ast.Call)
                 else [node.name]
             )
-    yield from (f"random_model_{number}" for number in range(8))
+    yield from (f"random_model_{number}" for number in range(14))
 
 
 # Three workers on two cores are slow. They take one case in five, and those where a third worker changes the most.
 ON_THREE = {"fewer_rows_than_workers", "embedding_adam", "batch_norm", "dropout_plain", "large_layers"}
+ON_THREE |= {"lookups_of_every_kind", "uncut_for_its_logs"}
 CASES = {2: list(case_names())}
 CASES[3] = [name for number, name in enumerate(CASES[2]) if number % 5 == 0 or name in ON_THREE or THOROUGH]
 
@@ -54,8 +55,26 @@ def test_every_worker_has_the_single_process_answer(results, case, workers):
         assert largest_gap(found, folder / f"{workers}/{case}-0.npz") == 0
 
 
+UNCUT = "the metric {} depends on how the batch is cut, so every worker runs the whole batch in {}"
+UNCUT_CASES = [("rows", "validation"), ("loss", "validation"), ("worst", "training")]
+
+
+def test_a_step_that_runs_uncut_says_so_once(results):
+    assert [results[1][2].count(UNCUT.format(*words)) for words in UNCUT_CASES] == [1, 1, 1]
+
+
+def test_the_check_catches_a_shared_lookup_that_is_not_corrected(results, lab):
+    off = ("--env", "TFLAUNCH_DISABLE_CORRECTIONS=lookups")
+    output = lab.run("up", "-n", 2, *off, lab.copy("cases.py"), "out", "lookups_of_positions")
+    assert "the update of embedding/embeddings depends on how the batch is cut" in output
+    assert (
+        largest_gap(lab.project / "out/lookups_of_positions-1.npz", results[0] / "1/lookups_of_positions-0.npz") < BOUND
+    )
+
+
 def test_exact_cases_draw_no_other_warnings(results):
     warnings = [line for output in results[1].values() for line in output.splitlines() if "tflaunch: warning" in line]
+    warnings = [line for line in warnings if not any(UNCUT.format(*words) in line for words in UNCUT_CASES)]
     # Whether input is the bottleneck depends on the machine's load.
     known = ("train_on_batch", "in parallel", "stateful ops", "new train function", "input is the bottleneck")
     assert [line for line in warnings if not any(words in line for words in known)] == []
@@ -66,6 +85,7 @@ def test_exact_cases_draw_no_other_warnings(results):
     [
         ("plain_variables", "strategy_mwms"),
         ("row_weights", "arrays"),
+        ("lookups", "lookups_of_positions"),
         ("gradients", "optimizer_clipnorm"),
         ("losses", "masked_mean"),
         ("metrics", "class_weights"),
@@ -94,7 +114,7 @@ def test_each_correction_is_needed(results, lab, correction, case):
     [
         ["dataset", "dataset_repeated", "py_dataset_plain", "generator"]
         + ["dataset_of_unknown_length", "dataset_padded"] * THOROUGH,
-        ["frozen_by_a_callback", "gan", "decisions", "compiled_steps_per_execution"]
+        ["frozen_by_a_callback", "gan", "decisions", "compiled_steps_per_execution", "lookups_in_custom_step_bare"]
         + ["frozen_then_tuned", "subclassed", "compiled_eagerly"] * THOROUGH,
     ],
     ids=["inputs", "models"],

@@ -35,9 +35,22 @@ def test_a_sound_cnn_passes_at_its_own_floor_and_no_file_is_touched(lab):
 
 def test_a_missing_correction_is_found_with_its_step(lab):
     script = lab.script("net().fit(X, Y, batch_size=8, epochs=9)")
-    assert "within 1e-05" in lab.run("verify", "--workers", 3, script)
+    output = lab.run("verify", "--workers", 3, script)
+    assert "within 1e-05" in output and "scope" not in output
     off = ("--env", "TFLAUNCH_DISABLE_CORRECTIONS=row_weights", "--no-gradient-check")
     assert "first part at step 6" in lab.run("verify", *off, script, code=1)
+
+
+def test_a_script_with_a_scope_is_told_what_it_is_compared_with(lab):
+    script = lab.script(
+        """
+        with tf.distribute.MirroredStrategy().scope():
+            model = net()
+        model.fit(tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(45).batch(8))
+        """
+    )
+    output = lab.run("verify", "--steps", 3, script)
+    assert "within 1e-05" in output and "the reference is the same script without the scope" in output
 
 
 @pytest.mark.parametrize(

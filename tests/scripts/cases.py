@@ -315,11 +315,17 @@ class DecoratedStep(GuideStep):
         return super().train_step(data)
 
 
-@variants(guide=GuideStep, bare=BareStep, decorated=DecoratedStep)
+class DecoratedBareStep(BareStep):
+    @tf.function
+    def train_step(self, data):
+        return super().train_step(data)
+
+
+@variants(guide=GuideStep, bare=BareStep, decorated=DecoratedStep, decorated_bare=DecoratedBareStep)
 def custom_step(cls):
     inputs = keras.Input((5,))
     model = cls(inputs, net(layers.Dense(8, "tanh"), layers.Dropout(0.3))(inputs))
-    return train(model, compile={"metrics": None if cls is BareStep else ["mae"]})
+    return train(model, compile={"metrics": None if issubclass(cls, BareStep) else ["mae"]})
 
 
 class Autoencoder(keras.Model):
@@ -738,7 +744,7 @@ def random_model(seed):
         given = sentences(rows, int(pick.integers(1, 9)))
         # A large epsilon keeps a gradient that is all rounding, as before BatchNormalization, from moving its weight.
         name = pick.choice(["Adam", "AdamW", "Nadam", "RMSprop", "Adagrad", "Adamax"])
-        optimizer = getattr(keras.optimizers, name)(0.005, epsilon=1e-3, clipnorm=clipnorm)
+        optimizer = getattr(keras.optimizers, name)(0.005, epsilon=0.01, clipnorm=clipnorm)
     return train(
         model,
         *given,

@@ -22,6 +22,7 @@ class Trial:
     steps: list[Arrays]  # the weights after each
     rows: list[int]
     gradients: Arrays  # of the first step
+    has_scope: bool = False  # whether the script made a model in a strategy's scope
 
 
 def _read(path: Path) -> Arrays:
@@ -37,4 +38,5 @@ def run_trial(config: RunConfig, env: dict[str, str], folder: Path, workers: int
     recorded = [path for number in range(1, steps + 1) if (path := paths.root / f"step-{number}.npz").exists()]
     gradients = paths.root / "gradients.npz"
     rows = [int(np.load(path)["rows"]) for path in recorded]
-    return Trial(summary, list(map(_read, recorded)), rows, _read(gradients) if gradients.exists() else [])
+    first = _read(gradients) if gradients.exists() else []
+    return Trial(summary, list(map(_read, recorded)), rows, first, (paths.root / "scoped").exists())

@@ -35,6 +35,7 @@ class Verdict:
     rows: list[Row] = field(default_factory=list)
     detail: str = ""
     notices: list[str] = field(default_factory=list)
+    reference: str = ""  # what one process ran, where that is not the script as written
 
 
 def _gaps(first: Trial, second: Trial) -> list[list[float]]:
@@ -88,6 +89,11 @@ def judge(run: Callable[[int, int, str], Trial], workers: int) -> Verdict:
     spread = run(workers, 0, f"{workers} workers")
     verdict = _failure(spread, f"on {workers} workers") or _compare(run, single, spread, workers)
     verdict.notices = spread.summary.notices
+    if single.has_scope:
+        verdict.reference = (
+            "the script makes its model in a strategy's scope, and the reference is the same script without the scope. "
+            "With the scope, plain python reads a batch ahead, so it can see a shuffled dataset in another order."
+        )
     if not verdict.agrees and spread.rows[:1] == [single.rows[0] * workers]:
         verdict.message = (
             f"the script's batch has {single.rows[0]} rows in one process and {spread.rows[0]} on {workers} workers, so it "

@@ -43,6 +43,8 @@ def install() -> None:
 
 
 def _init(original: Any, self: Any) -> None:
+    if run.settings.training.probe and strategy.in_scope():  # `verify` says what it then compares with
+        (run.paths.root / "scoped").touch()
     with strategy.suspended():
         original(self)
 

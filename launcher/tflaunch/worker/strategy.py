@@ -64,6 +64,10 @@ def asked_by_script() -> bool:
     return package not in ("keras", "tf_keras", "tensorflow") and not as_one_process()
 
 
+def in_scope() -> bool:
+    return bool(distribute_lib.has_strategy())
+
+
 def as_one_process() -> bool:
     return getattr(_thread, "as_one", False)
 

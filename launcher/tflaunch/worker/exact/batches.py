@@ -28,9 +28,10 @@ def from_chief(batch: Batch, start: int, size: int) -> Batch:
 
 def from_all(batch: Batch) -> Batch | None:
     """The global batch, where each worker has data of its own. None if their rows differ in shape."""
-    shapes = [[] if isinstance(leaf, tf.RaggedTensor) else leaf.shape.as_list()[1:] for leaf in batch.leaves]
     ranks = [rank for rank, count in enumerate(batch.counts or ()) if count]
-    shapes = collectives.share(shapes)
+    shapes = collectives.share(
+        [None if isinstance(leaf, tf.RaggedTensor) else leaf.shape.as_list()[1:] for leaf in batch.leaves]
+    )
     if any(shapes[rank] != shapes[ranks[0]] for rank in ranks):
         return None
     packed = collectives.share_bytes(_pack(batch))

@@ -10,8 +10,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 from tensorflow.python.eager.polymorphic_function import function_context
+from tensorflow.python.framework.func_graph import FuncGraph
+from tensorflow.python.ops import control_flow_util
 
-from tflaunch.worker import custom_loops, snapshot, strategy
+from tflaunch.worker import collectives, custom_loops, snapshot, strategy
 from tflaunch.worker.collectives import Tensor
 from tflaunch.worker.exact import cut as cuts
 from tflaunch.worker.exact import lookups, undoing
@@ -64,6 +66,8 @@ def _update(optimizer: Any, gradients: list[Any], variables: list[Any], apply: C
     elif all(id(snapshot.backing(variable)) in cut.notes.get("joined", ()) for variable in variables):
         finish(gradients)
     else:
+        for variable, gradient in zip(variables, gradients, strict=False):
+            lookups.mark(cut, variable, gradient)  # it loses its marks on the way out of a function or a branch
         _join(cut, gradients, finish)
         if not cut.may_defer_update:
             cut.flush()
@@ -112,11 +116,21 @@ def _gradient(original: Any, self: Any, target: Any, sources: Any, *args: Any, *
     # The gradient of a vector of losses is that of their sum.
     if tf.is_tensor(target) and target.shape.rank and not cut.notes.get("whole_loss"):
         flat = [g if g is None else tf.math.scalar_mul(tf.cast(cut.inverse, g.dtype), g) for g in flat]
-    if cut.at_top_level and not cut.may_defer_update:
+    if _is_in_line(cut) and not cut.may_defer_update:
         _join(cut, flat, lambda joined: flat.__setitem__(slice(None), joined))
         cut.flush()
         cut.notes.setdefault("joined", set()).update(id(snapshot.backing(variable)) for variable in variables)
     return tf.nest.pack_sequence_as(gradients, flat)
+
+
+def _is_in_line(cut: Cut) -> bool:
+    """Whether this is the step itself or a tf.function in it, and no loop, branch or function compiled by XLA."""
+    graph = collectives.current_graph()
+    while graph is not cut.graph:
+        if type(graph) is not FuncGraph or control_flow_util.GraphOrParentsInXlaContext(graph):
+            return False
+        graph = graph.outer_graph
+    return True
 
 
 def _key_traces_by_cut(original: Any, *args: Any, **kwargs: Any) -> Any:

@@ -7,10 +7,13 @@ Neither shapes nor values tell the two apart, so `gradient_check.find_shared_loo
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import backprop_util
+from tensorflow.python.framework import ops
+from tensorflow.python.ops import gen_array_ops, gen_resource_variable_ops
 
 from tflaunch.worker import collectives, snapshot
 from tflaunch.worker.collectives import Tensor
@@ -19,14 +22,48 @@ from tflaunch.worker.exact.cut import Cut
 from tflaunch.worker.patching import wrap
 from tflaunch.worker.runtime import run
 
-# Both are noted on the tensor of indices, which stays the same when a gradient is cast, scaled or clipped.
+# These are noted on a tensor of indices, which stays the same when a gradient is cast, scaled or clipped.
+_TURN = "_tflaunch_turn"  # when the lookup was made
 _PARTS = "_tflaunch_parts"  # the indices of each lookup, where a table has several
 _SHARED = "_tflaunch_shared"  # whether each of them is shared
 
+_GATHERS = {
+    "GatherV2": (gen_array_ops, "gather_v2"),
+    "GatherNd": (gen_array_ops, "gather_nd"),
+    "ResourceGather": (gen_resource_variable_ops, "resource_gather"),
+    "ResourceGatherNd": (gen_resource_variable_ops, "resource_gather_nd"),
+}
+_turns = itertools.count(1)
+
 
 def install() -> None:
+    for module, name in _GATHERS.values():
+        wrap(module, name, _note_turn)
+    wrap(type(ops._gradient_registry), "lookup", _pass_on_turn)
     wrap(backprop_util, "AggregateIndexedSlicesGradients", _note_parts)
-    wrap(tf.GradientTape, "gradient", _mark_shared)
+    wrap(tf.GradientTape, "gradient", _note_gradients)
+
+
+def _note_turn(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """The backward pass reaches a table's lookups in one order eagerly and in another in a trace. The forward does not."""
+    if len(args) > 1 and (cuts.current() or cuts.rehearsal()):
+        args = (args[0], tf.identity(args[1]), *args[2:])
+        setattr(args[1], _TURN, next(_turns))
+    return original(*args, **kwargs)
+
+
+def _pass_on_turn(original: Any, registry: Any, name: str) -> Any:
+    function = original(registry, name)
+    if registry is not ops._gradient_registry or name not in _GATHERS:
+        return function
+
+    def gradient(op: Any, *grads: Any) -> Any:
+        result = function(op, *grads)
+        if isinstance(result[0], tf.IndexedSlices):
+            setattr(result[0].indices, _TURN, getattr(op.inputs[1], _TURN, 0))
+        return result
+
+    return gradient
 
 
 def _parts(slices: Any) -> list[Tensor]:
@@ -40,32 +77,45 @@ def _note_parts(original: Any, grads: list[Any]) -> Any:
     return total
 
 
-def _mark_shared(original: Any, self: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
+def _note_gradients(original: Any, self: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
     gradients, cut, rehearsal = original(self, target, sources, *args, **kwargs), cuts.current(), cuts.rehearsal()
     if not cut and not rehearsal:
         return gradients
     for source, slices in zip(tf.nest.flatten(sources), tf.nest.flatten(gradients), strict=False):
         if not isinstance(slices, tf.IndexedSlices) or not snapshot.is_variable(source):
             continue
-        table, parts = id(snapshot.backing(source)), _parts(slices)
         if rehearsal:
-            rehearsal.slices.setdefault(table, []).append([part.shape[0] for part in parts])
-        if cut and table in cut.lookups:
-            setattr(slices.indices, _SHARED, _next_kinds(cut, source, len(parts)))
+            sizes = [part.shape[0] for part in sorted(_parts(slices), key=_turn)]
+            rehearsal.slices.setdefault(id(snapshot.backing(source)), []).append(sizes)
+        if cut:
+            mark(cut, source, slices)
     return gradients
 
 
-def _next_kinds(cut: Cut, table: Any, parts: int) -> list[bool]:
+def _turn(indices: Tensor) -> int:
+    return getattr(indices, _TURN, 0)
+
+
+def mark(cut: Cut, table: Any, slices: Any) -> None:
+    """Note for `join` what the plan says of this gradient."""
+    is_new = isinstance(slices, tf.IndexedSlices) and not hasattr(slices.indices, _SHARED)
+    if is_new and id(snapshot.backing(table)) in cut.lookups:
+        turns = list(map(_turn, _parts(slices)))
+        kinds = _next_kinds(cut, table, turns)
+        setattr(slices.indices, _SHARED, [kinds[sorted(turns).index(turn)] for turn in turns])
+
+
+def _next_kinds(cut: Cut, table: Any, turns: list[int]) -> list[bool]:
     """A trace need not show the lookups that an eager run did: a nested tf.function gives all its slices as one."""
     key = id(snapshot.backing(table))
     learned, seen = cut.lookups[key], cut.notes.setdefault("gradients_of", [])
     kinds = learned[min(seen.count(key), len(learned) - 1)]
     seen.append(key)
-    if len(kinds) == parts:
+    if len(kinds) == len(turns) and all(turns):
         return kinds
     if len(set(kinds)) > 1:
         cut.plan.give_up_cutting(f"the lookups in {snapshot.name_of(table)} cannot be told apart", trains=True)
-    return [all(kinds)] * parts
+    return [all(kinds)] * len(turns)
 
 
 def join(cut: Cut, own: Any, counts: Tensor) -> Any:

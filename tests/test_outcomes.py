@@ -1,0 +1,126 @@
+"""What a step leaves: its update, its logs and its validation, in each input mode and across a recovery."""
+
+import sys
+
+import pytest
+
+from lab import largest_gap
+
+pytestmark = pytest.mark.slow
+
+PLACES = """
+    class Places(keras.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.table = keras.layers.Embedding(8, 3)
+        def call(self, ids):
+            return tf.reduce_mean(tf.tanh(self.table(ids) + self.table(tf.range(tf.shape(ids)[1]))), 1)
+
+    def embedder(cls=keras.Sequential):
+        keras.utils.set_random_seed(0)
+        model = cls([keras.Input((4,), dtype="int32"), Places(), keras.layers.Dense(1)])
+        model.compile(keras.optimizers.Adam(0.01), "mse")
+        return model
+
+    IDS = (np.abs(X) * 3).astype("int32") % 8
+"""
+
+OWN = """
+    class Sums(keras.Sequential):
+        def test_step(self, batch):
+            return {"sse": tf.reduce_sum((self(batch[0]) - batch[1]) ** 2)}
+
+    class LogsTheWorst(Sums):
+        def train_step(self, batch):
+            return {**super().train_step(batch), "worst": tf.reduce_max(self(batch[0]))}
+
+    def rows(count):
+        # Rank 1 has nothing of the last batch.
+        parts = [np.arange(start, min(start + 8, count)) for start in range(0, count, 8)]
+        parts = [np.split(part, [5])[RANK] if "TF_CONFIG" in os.environ else part for part in parts]
+        specs = tf.TensorSpec([None, 4], tf.int32), tf.TensorSpec([None, 1])
+        return tf.data.Dataset.from_generator(lambda: ((IDS[p], Y[p]) for p in parts if len(p)), output_signature=specs)
+
+    models = [embedder(Sums), embedder(LogsTheWorst)]
+    histories = [model.fit(rows(45), validation_data=rows(16), epochs=2, verbose=0).history for model in models]
+    save([model.get_weights() for model in models], histories)
+"""
+
+
+def against_one_process(lab, source, *flags):
+    script = lab.script(source)
+    alone = lab.start(script, program=sys.executable)
+    output = lab.run("up", "-n", 2, *flags, script)
+    lab.finish(alone)
+    assert lab.gap() < 1e-5
+    return output
+
+
+def test_workers_with_their_own_data_get_the_lookups_and_logs_of_one_process(lab):
+    output = against_one_process(lab, PLACES + OWN, "--input", "own")
+    assert output.count("depends on how the batch is cut") == 2
+    assert "the metric sse depends" in output and "the metric worst depends" in output
+
+
+def test_a_shared_lookup_is_exact_without_the_check(lab):
+    source = """
+    model = embedder()
+    model.fit(IDS, Y, batch_size=8, epochs=2, verbose=0)
+    save(model.get_weights())
+    """
+    assert "whole batch" not in against_one_process(lab, PLACES + source, "--no-gradient-check")
+
+
+def test_sound_updates_pass_the_check_and_it_leaves_no_trace(lab):
+    script = lab.script(
+        """
+        from keras import layers, optimizers
+        warm_up = optimizers.schedules.CosineDecay(0.0, 20, warmup_target=0.01, warmup_steps=5)
+        results = []
+        for policy, make in [
+            ("float32", lambda: optimizers.Adam(0.01, use_ema=True)),
+            ("float32", lambda: optimizers.Lion(warm_up, gradient_accumulation_steps=2)),
+            ("mixed_float16", lambda: optimizers.AdamW(0.01)),
+        ]:
+            keras.mixed_precision.set_global_policy(policy)
+            # The gradient of a bias before BatchNormalization is all rounding.
+            model = net(layers.Dense(1), layers.BatchNormalization(), layers.Dropout(0.1))
+            model.compile(make(), "mse", metrics=["mae"])
+            history = model.fit(X, Y, batch_size=8, epochs=6, validation_split=0.1, verbose=0).history
+            state = [variable.numpy() for variable in (*model.variables, *model.optimizer.variables)]
+            results += [state, history, np.random.rand(), tf.random.uniform([]), keras.random.normal([])]
+        save(results)
+        """
+    )
+    assert "warning" not in lab.run("up", "-n", 2, "--seed", 0, script)
+    (lab.project / "result-0.npz").rename(lab.project / "result-checked.npz")
+    lab.run("up", "-n", 2, "--seed", 0, "--no-gradient-check", script)
+    assert lab.gap("checked") == 0
+
+
+LATE = """
+    class Late(keras.Sequential):
+        def gate(self, last):
+            return tf.cast((self.optimizer.iterations > 20) & (self.optimizer.iterations < last), tf.float32)
+        def train_step(self, batch):
+            return {**super().train_step(batch), "sum": 1 + self.gate(99) * tf.reduce_sum(batch[1])}
+        def test_step(self, batch):
+            # The check of a restarted worker would see no fault here, and cut the validation again.
+            errors = self(batch[0]) - batch[1]
+            return {"error": tf.reduce_mean(errors**2) + self.gate(40) * tf.reduce_sum(errors)}
+
+    model = embedder(Late)
+    killer = KillAt(*map(int, os.environ.get("KILL_AT", "").split()))
+    history = model.fit(IDS, Y, batch_size=4, epochs=5, validation_data=(IDS[:9], Y[:9]), validation_batch_size=9,
+                        callbacks=[killer], verbose=0).history
+    save(model.get_weights(), history["sum"][2:], history["val_error"][2:])
+"""
+
+
+def test_a_recovery_takes_the_way_that_a_later_check_chose(lab):
+    output = against_one_process(lab, PLACES + LATE)
+    assert output.count("every worker runs the whole batch") == 2
+    (lab.project / "result-0.npz").rename(lab.project / "undisturbed.npz")
+    output = lab.run("up", "-n", 2, "--checkpoint-every", "1steps", "--env", "KILL_AT=43", "script.py")
+    assert lab.status()["restarts"] == 1 and output.count("every worker runs the whole batch") == 2
+    assert largest_gap(lab.project / "result-1.npz", lab.project / "undisturbed.npz") == 0
