@@ -65,10 +65,11 @@ def test_a_step_that_runs_uncut_says_so_once(results):
 
 def test_the_check_catches_a_shared_lookup_that_is_not_corrected(results, lab):
     off = ("--env", "TFLAUNCH_DISABLE_CORRECTIONS=lookups")
-    output = lab.run("up", "-n", 2, *off, lab.copy("cases.py"), "out", "lookups_of_positions")
-    assert "the update of embedding/embeddings depends on how the batch is cut" in output
+    output = lab.run("up", "-n", 2, *off, lab.copy("cases.py"), "out", "lookups_in_a_transformer")
+    assert "the update of transformer/embedding_1/embeddings depends on how the batch is cut" in output
     assert (
-        largest_gap(lab.project / "out/lookups_of_positions-1.npz", results[0] / "1/lookups_of_positions-0.npz") < BOUND
+        largest_gap(lab.project / "out/lookups_in_a_transformer-1.npz", results[0] / "1/lookups_in_a_transformer-0.npz")
+        < BOUND
     )
 
 
@@ -85,7 +86,7 @@ def test_exact_cases_draw_no_other_warnings(results):
     [
         ("plain_variables", "strategy_mwms"),
         ("row_weights", "arrays"),
-        ("lookups", "lookups_of_positions"),
+        ("lookups", "lookups_in_a_transformer"),
         ("gradients", "optimizer_clipnorm"),
         ("losses", "masked_mean"),
         ("metrics", "class_weights"),
@@ -114,7 +115,7 @@ def test_each_correction_is_needed(results, lab, correction, case):
     [
         ["dataset", "dataset_repeated", "py_dataset_plain", "generator"]
         + ["dataset_of_unknown_length", "dataset_padded"] * THOROUGH,
-        ["frozen_by_a_callback", "gan", "decisions", "compiled_steps_per_execution", "lookups_in_custom_step_bare"]
+        ["frozen_by_a_callback", "gan", "decisions", "compiled_steps_per_execution", "lookups_in_a_transformer"]
         + ["frozen_then_tuned", "subclassed", "compiled_eagerly"] * THOROUGH,
     ],
     ids=["inputs", "models"],

@@ -625,11 +625,6 @@ def lookups_of_every_kind():
 
 
 @case
-def lookups_of_positions():
-    return train(looking_up("shared"), *sentences(), optimizer=adam())
-
-
-@case
 def lookups_of_varying_length():
     x, y = sentences()
     rows = tf.data.Dataset.from_tensor_slices((x, y)).map(lambda x, y: (x[: 1 + x[0] % 7], y))
@@ -645,6 +640,24 @@ def lookups_in_custom_step(cls):
 @variants(xla={"jit_compile": True, "steps_per_execution": 2}, eagerly={"run_eagerly": True})
 def lookups_compiled(options):
     return train(looking_up("both"), *sentences(), optimizer=adam(global_clipnorm=0.1), compile=options, epochs=2)
+
+
+class Transformer(keras.Model):
+    """It is built by its first step, and the gradient of its attention's key bias is all rounding."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.places = layers.Embedding(20, 4), layers.Embedding(7, 4)
+        self.attention, self.out = layers.MultiHeadAttention(2, 2), layers.Dense(1)
+
+    def call(self, ids):
+        steps = self.words(ids) + self.places(tf.range(tf.shape(ids)[1]))
+        return self.out(ops.mean(steps + self.attention(steps, steps), 1))
+
+
+@case
+def lookups_in_a_transformer():
+    return train(Transformer(), *sentences(), optimizer=adam(), validation_data=sentences(9))
 
 
 # Steps that cannot be cut

@@ -18,6 +18,8 @@ from tflaunch.worker.exact.undoing import undone
 from tflaunch.worker.runtime import run
 
 TOLERANCE = 1e-4
+# Of a weight's update. Adam magnifies the rounding of small gradients. Its own state does not, and has the tight bound.
+UPDATE_TOLERANCE = 1e-2
 FLOOR_FACTOR = 10
 NUDGES = (1, 4, 16)  # units in the last place. What rounding does to a small variable varies much from try to try.
 _FLOAT32 = 2**-23
@@ -42,8 +44,9 @@ class Comparer:
 
     def __init__(self, step: Step, unbuild: ExitStack, *, same_batch: bool, rewind: bool) -> None:
         self.step, self.unbuild, self.same_batch, self.rewind = step, unbuild, same_batch, rewind
-        layers = step.model._flatten_layers()
-        self.epsilon = max(_EPSILON.get(layer.compute_dtype, _FLOAT32) for layer in layers)
+        dtypes = {layer.compute_dtype for layer in step.model._flatten_layers()}
+        self.epsilon = max(_EPSILON.get(dtype, _FLOAT32) for dtype in dtypes)
+        self.may_overflow = "float16" in dtypes
         if tf.config.get_visible_devices("GPU") and tf.config.experimental.tensor_float_32_execution_enabled():
             self.epsilon = max(self.epsilon, _EPSILON["float16"])
         self.tolerance = max(TOLERANCE, 4 * self.epsilon)
@@ -90,10 +93,13 @@ class Comparer:
         # A change is held against its own size, since one update is small beside a weight.
         share = self.tolerance if fatal else 4 * _FLOAT32
         gaps = {key: _distance(whole, parts, table, key) for key in norms}
+        if table == "gradients" and self.may_overflow and parts.overflows:
+            gaps = {key: gap for key, gap in gaps.items() if np.isfinite(gap)}
+        tolerances = dict.fromkeys(whole.record.trained, max(self.tolerance, UPDATE_TOLERANCE))
         return {
             key: gap
             for key, gap in gaps.items()
-            if gap > self.tolerance * (norms[key] + base) + share * whole.sizes.get(key, 0.0)
+            if gap > tolerances.get(key, self.tolerance) * (norms[key] + base) + share * whole.sizes.get(key, 0.0)
         }
 
     def _nudged(self, batch: Batch, like: Rehearsal, size: float, seed: int) -> Observation:

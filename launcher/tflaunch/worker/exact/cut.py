@@ -58,6 +58,7 @@ class Rehearsal:
     at_end: ExitStack = field(default_factory=ExitStack)
     before: dict[int, tuple[Any, Any]] = field(default_factory=dict)  # the variables to put back
     updating: bool = False
+    trained: list[int] = field(default_factory=list)  # the ids of the variables that optimizers were given
     updated: list[Any] = field(default_factory=list)  # the optimizers' variables
 
 
@@ -82,7 +83,7 @@ class Cut:
         self.already_cut = False  # whether the batch holds only this worker's rows
         self.may_defer_update = False
         self.must_retrace = False
-        self.lookups: dict[int, list[list[bool]]] = {}  # those of the plan, by the id of their table
+        self.model: Any = None  # whose step it is
         self.notes: dict[str, Any] = {}  # for the corrections' own use during this step
         self.agreed: list[Tensor] = []  # logs that are already the same on all workers
         self._pending: list[tuple[Sequence[Tensor], Callable[[list[Tensor]], object]]] = []

@@ -84,6 +84,7 @@ def _rehearse_update(rehearsal: Rehearsal, optimizer: Any, variables: list[Any],
         apply()
     finally:
         rehearsal.updating = False
+    rehearsal.trained += [id(snapshot.backing(variable)) for variable in variables]
     rehearsal.updated += optimizer.variables
 
 

@@ -98,17 +98,18 @@ def _turn(indices: Tensor) -> int:
 
 def mark(cut: Cut, table: Any, slices: Any) -> None:
     """Note for `join` what the plan says of this gradient."""
-    is_new = isinstance(slices, tf.IndexedSlices) and not hasattr(slices.indices, _SHARED)
-    if is_new and id(snapshot.backing(table)) in cut.lookups:
+    if not cut.plan.lookups or not isinstance(slices, tf.IndexedSlices) or hasattr(slices.indices, _SHARED):
+        return
+    places = {id(snapshot.backing(weight)): place for place, weight in enumerate(cut.model.weights)}
+    if learned := dict(cut.plan.lookups).get(places.get(id(snapshot.backing(table)))):
         turns = list(map(_turn, _parts(slices)))
-        kinds = _next_kinds(cut, table, turns)
+        kinds = _next_kinds(cut, table, learned, turns)
         setattr(slices.indices, _SHARED, [kinds[sorted(turns).index(turn)] for turn in turns])
 
 
-def _next_kinds(cut: Cut, table: Any, turns: list[int]) -> list[bool]:
+def _next_kinds(cut: Cut, table: Any, learned: list[list[bool]], turns: list[int]) -> list[bool]:
     """A trace need not show the lookups that an eager run did: a nested tf.function gives all its slices as one."""
-    key = id(snapshot.backing(table))
-    learned, seen = cut.lookups[key], cut.notes.setdefault("gradients_of", [])
+    key, seen = id(snapshot.backing(table)), cut.notes.setdefault("gradients_of", [])
     kinds = learned[min(seen.count(key), len(learned) - 1)]
     seen.append(key)
     if len(kinds) == len(turns) and all(turns):

@@ -66,7 +66,8 @@ def _sketch(array: Any) -> Any:
         return np.array(array)
     flat = array.reshape(-1)
     signs = np.random.default_rng(0).choice([-1, 1], (_SUMS, rows)) / _SUMS**0.5
-    sums = signs.astype(flat.dtype) @ flat[: rows * _FOLD].reshape(rows, _FOLD)
+    # Not `@`: the threads of BLAS spin against those of the other workers.
+    sums = np.einsum("sr,rf->sf", signs.astype(flat.dtype), flat[: rows * _FOLD].reshape(rows, _FOLD))
     return np.concatenate([sums.reshape(-1), flat[rows * _FOLD :]])
 
 
@@ -92,5 +93,5 @@ def _observe(model: Any, cut: Cut | None, record: Rehearsal, logs: Any) -> Obser
             is_metric = key in metrics or variable.synchronization == tf.VariableSynchronization.ON_READ
             name = metrics.get(key) or names.get(key, variable.name)
             (seen.logs if is_metric else seen.changes)[key] = name, _sketch(after - _numbers(before))
-            seen.sizes[key] = float(np.linalg.norm(after))
+            seen.sizes[key] = float(np.einsum("i,i", *[after.reshape(-1)] * 2)) ** 0.5
     return seen

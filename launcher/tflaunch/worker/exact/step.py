@@ -137,9 +137,7 @@ class Step:
                 return self._function(structure.unflatten(leaves)), ballots
         if not cut.already_cut:
             leaves = [cuts.take_rows(leaf, cut.start, cut.size) for leaf in leaves]
-        if self.plan.lookups:
-            weights = dict(enumerate(map(snapshot.backing, self.model.weights)))
-            cut.lookups = {id(weights[place]): kinds for place, kinds in self.plan.lookups if place in weights}
+        cut.model = self.model
         # Keras's own step does not read the weights again, so its update can wait for the metrics to travel too.
         cut.may_defer_update = self.is_stock
         tally: list[Tensor] = []
