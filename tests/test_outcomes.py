@@ -1,6 +1,7 @@
 """What a step leaves: its update, its logs and its validation, in each input mode and across a recovery."""
 
 import sys
+import textwrap
 
 import pytest
 
@@ -62,21 +63,16 @@ def test_workers_with_their_own_data_get_the_lookups_and_logs_of_one_process(lab
     assert "the metric sse depends" in output and "the metric worst depends" in output
 
 
-def test_a_shared_lookup_is_exact_without_the_check(lab):
-    source = """
-    model = embedder()
-    model.fit(IDS, Y, batch_size=8, epochs=2, verbose=0)
-    save(model.get_weights())
-    """
-    assert "whole batch" not in against_one_process(lab, PLACES + source, "--no-gradient-check")
-
-
 def test_sound_updates_pass_the_check_and_it_leaves_no_trace(lab):
+    """The first model also shows that a shared lookup is corrected without the check."""
     script = lab.script(
-        """
+        textwrap.indent(PLACES, "    ")
+        + """
         from keras import layers, optimizers
         warm_up = optimizers.schedules.CosineDecay(0.0, 20, warmup_target=0.01, warmup_steps=5)
-        results = []
+        model = embedder()
+        model.fit(IDS, Y, batch_size=8, verbose=0)
+        results = model.get_weights()
         for policy, make in [
             ("float32", lambda: optimizers.Adam(0.01, use_ema=True)),
             ("float32", lambda: optimizers.Lion(warm_up, gradient_accumulation_steps=2)),
