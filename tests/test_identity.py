@@ -124,6 +124,13 @@ def test_a_script_that_loads_its_own_last_weights_continues(lab):
 DIFFERENT = {
     "optimizer.learning_rate is 0.75": "model = net(); model.optimizer.learning_rate = 0.25 + RANK / 2; model.fit(X, Y)",
     "layer 2.rate is 0.5": "net(keras.layers.Dropout(RANK / 2)).fit(X, Y)",
+    "loss is 'mae'": "net(loss=['mse', 'mae'][RANK]).train_on_batch(X, Y)",
+    "optimizer.momentum is 0.5": """
+        strategy = tf.distribute.get_strategy()
+        with strategy.scope():
+            weight, optimizer = keras.Variable(1.0), keras.optimizers.SGD(momentum=RANK / 2)
+        tf.function(lambda: strategy.run(lambda: optimizer.apply([tf.constant(1.0)], [weight])))()
+    """,
     "class_weight[1] is 2": "net().fit(X, Y > 0, class_weight={0: 1, 1: 1 + RANK})",
 }
 

@@ -321,6 +321,12 @@ class DecoratedBareStep(BareStep):
         return super().train_step(data)
 
 
+@case
+def decorated_step_run_eagerly():
+    inputs = keras.Input((5,))
+    return train(DecoratedBareStep(inputs, net()(inputs)), compile={"run_eagerly": True}, epochs=2)
+
+
 @variants(guide=GuideStep, bare=BareStep, decorated=DecoratedStep, decorated_bare=DecoratedBareStep)
 def custom_step(cls):
     inputs = keras.Input((5,))

@@ -18,6 +18,7 @@ from tflaunch.worker.exact.feed import Batch, Feed, Source
 from tflaunch.worker.exact.pipelines import Traits
 from tflaunch.worker.exact.plain_variables import localize
 from tflaunch.worker.exact.step import Step
+from tflaunch.worker.identity import agreement
 from tflaunch.worker.patching import call_site, wrap
 from tflaunch.worker.runtime import run
 from tflaunch.worker.stepping import Stepper
@@ -128,6 +129,7 @@ def _make_function(original: Any, self: Any, step_function: Any) -> Any:
 def _train_on_one(stepper: Stepper, batch: Batch) -> Any:
     if run.world > 1:
         collectives.meet("train_on_batch")
+        agreement.compare_once("model", stepper.step.model)
         if run.settings.training.input == "own":
             batch.count_all(batch.rows)
     logs = stepper.run(batch, Traits())

@@ -18,6 +18,7 @@ from tflaunch.worker.collectives import Tensor
 from tflaunch.worker.exact import cut as cuts
 from tflaunch.worker.exact import lookups, undoing
 from tflaunch.worker.exact.cut import Cut, Rehearsal
+from tflaunch.worker.identity import agreement
 from tflaunch.worker.patching import wrap, wrap_overrides
 
 
@@ -61,8 +62,12 @@ def _update(optimizer: Any, gradients: list[Any], variables: list[Any], apply: C
             rehearsal.gradients += [(v, g) for v, g in zip(variables, joined, strict=True) if g is not None]
             _rehearse_update(rehearsal, optimizer, variables, lambda: apply(joined))
 
-    if not cut:
-        finish(gradients if strategy.as_one_process() else custom_loops.join(gradients))
+    if not cut and strategy.as_one_process():
+        finish(gradients)
+    elif not cut:
+        joined = custom_loops.join(gradients)
+        agreement.compare_once("optimizer", optimizer)
+        finish(joined)
     elif all(id(snapshot.backing(variable)) in cut.notes.get("joined", ()) for variable in variables):
         finish(gradients)
     else:
@@ -117,17 +122,20 @@ def _gradient(original: Any, self: Any, target: Any, sources: Any, *args: Any, *
     # The gradient of a vector of losses is that of their sum.
     if tf.is_tensor(target) and target.shape.rank and not cut.notes.get("whole_loss"):
         flat = [g if g is None else tf.math.scalar_mul(tf.cast(cut.inverse, g.dtype), g) for g in flat]
-    if _is_in_line(cut) and not cut.may_defer_update:
+    if _is_in_line(cut, flat) and not cut.may_defer_update:
         _join(cut, flat, lambda joined: flat.__setitem__(slice(None), joined))
         cut.flush()
         cut.notes.setdefault("joined", set()).update(id(snapshot.backing(variable)) for variable in variables)
     return tf.nest.pack_sequence_as(gradients, flat)
 
 
-def _is_in_line(cut: Cut) -> bool:
+def _is_in_line(cut: Cut, gradients: list[Any]) -> bool:
     """Whether this is the step itself or a tf.function in it, and no loop, branch or function compiled by XLA."""
     graph = collectives.current_graph()
     while graph is not cut.graph:
+        if not graph.building_function:
+            # An eager step reuses the trace, and joins again what it updates outside it. That doubles slices.
+            return not any(isinstance(gradient, tf.IndexedSlices) for gradient in gradients)
         if type(graph) is not FuncGraph or control_flow_util.GraphOrParentsInXlaContext(graph):
             return False
         graph = graph.outer_graph

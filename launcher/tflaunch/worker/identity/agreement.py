@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
-from tflaunch.worker import collectives
-from tflaunch.worker.identity.call import Subject
+from tflaunch.worker import collectives, strategy
+from tflaunch.worker.identity.call import Subject, settings
 from tflaunch.worker.identity.description import CODE, GLOBAL, Description, digest
 from tflaunch.worker.runtime import run
 
@@ -13,6 +14,8 @@ _ADVICE = (
     "Every worker runs the whole script, so a value from the clock, the rank or a shared store, such as an Optuna "
     "study, differs between them. Give all the same value, or use --workers 1"
 )
+
+_compared: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def compare(subject: Subject, described: dict[str, Description], more: dict[str, Any]) -> None:
@@ -38,6 +41,15 @@ def compare(subject: Subject, described: dict[str, Description], more: dict[str,
             if (odd := collectives.odd_one(values)) is not None:
                 usual = next(value for value in values if value != values[odd])
                 run.diverge(odd, f"its {key} is {values[odd]}, where another worker's is {usual}. {_ADVICE}")
+
+
+def compare_once(name: str, trained: Any) -> None:
+    """For the model or the optimizer of a loop that the script writes itself, at its first step."""
+    if run.world > 1 and trained not in _compared:
+        _compared.add(trained)
+        subject = Subject("loop", {name: trained}, own_data=run.settings.training.input == "own")
+        with strategy.outside_trace():
+            compare(subject, settings(subject), {})
 
 
 def _comparable(description: Description, part: str, own_data: bool) -> dict[str, str]:

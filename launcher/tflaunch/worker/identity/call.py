@@ -71,7 +71,7 @@ def settings(subject: Subject) -> dict[str, Description]:
     for name, optimizer in sorted(optimizers.items()):
         _add_instance(parts["optimizer"], name, optimizer)
     for name, path in _COMPILED.items():
-        found = subject.objects.get("model") if subject.arguments else None
+        found = subject.objects.get("model")
         for attribute in path:
             found = getattr(found, attribute, None)
         parts["loss"].add(name, found)
