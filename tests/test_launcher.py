@@ -308,9 +308,3 @@ def test_a_flood_of_output_does_not_pass_through_the_supervisor(light):
     log = Path(light.status()["dir"], "logs/attempt-0/rank-0.log")
     assert log.stat().st_size == 2**30
     log.unlink()
-
-
-def test_a_blocked_exit_hook_does_not_hold_the_run(light):
-    script = light.write("hook.py", "import atexit, time; atexit.register(time.sleep, 9999)")
-    assert "exit hook" in light.run("up", script)
-    light.assert_no_processes()

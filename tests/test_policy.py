@@ -85,6 +85,21 @@ def test_a_run_succeeds_when_all_workers_have_left():
     assert (run.outcome, run.failures) == ("succeeded", [])
 
 
+@pytest.mark.parametrize(("asked", "kind"), [(False, "exit"), (True, "killed")])
+def test_exit_code_0_without_the_workers_word_is_a_failure(asked, kind):
+    run = Replay(workers=1, max_restarts=0)
+    run.send("exited", rank=0, code=0, asked=asked)
+    assert (run.outcome, run.failures) == ("failed", [(0, kind)])
+
+
+def test_a_kill_before_python_has_flushed_its_files_takes_the_word_back():
+    run = Replay()
+    run.send("done", rank=0)
+    run.send("done", rank=1)
+    run.send("exited", rank=0, code=-9)
+    assert (run.outcome, run.failures, len(run.launches)) == (None, [(0, "killed")], 2)
+
+
 def test_the_culprit_is_named_though_its_victim_speaks_first():
     run = Replay()
     run.error(0, "Collective ops is aborted", victim=True)
@@ -103,6 +118,7 @@ def test_events_of_an_earlier_attempt_are_ignored():
 @pytest.mark.parametrize("victim_notices", [True, False])
 def test_an_early_exit_is_blamed(victim_notices):
     run = Replay()
+    run.send("done", rank=1)
     run.send("exited", rank=1, code=0)
     run.error(0, victim=True) if victim_notices else run.report(0, waiting="peers", waited=5)
     run.wait(3)
@@ -240,6 +256,21 @@ def test_a_stop_waits_for_the_checkpoint_and_a_second_does_not():
         assert (run.outcome, run.failures) == ("stopped", [])
 
 
+@pytest.mark.parametrize("chiefs_word", [{"type": "stopped", "signalled": None, "alone": True}, {"type": "done"}])
+@pytest.mark.parametrize("signalled", [None, 1])
+def test_after_a_tracked_loop_a_stop_waits_for_the_chief_to_save(signalled, chiefs_word):
+    run = Replay()
+    run.report(0, 1, phase="loop", step=7)
+    if signalled is None:
+        run.send("stop")
+    run.send("stopped", rank=1, signalled=signalled, alone=True)
+    run.wait(10)
+    assert run.state.phase == "running" and Send("a", {"type": "tell", "message": {"type": "stop"}}) in run.actions
+    run.send(**chiefs_word, rank=0)
+    run.wait(0.25)
+    assert (run.outcome, run.failures) == ((None, [(1, "killed")]) if signalled else ("stopped", []))
+
+
 def test_a_stop_does_not_wait_for_ever():
     run = Replay()
     run.report(0, 1)
@@ -265,27 +296,94 @@ def test_scaling_is_no_restart():
     assert [attempt["restart"] for attempt in run.records("attempt")] == [False, False]
 
 
+RANKS = st.integers(0, 1)
 EVENTS = st.one_of(
-    st.builds(dict, type=st.just("exited"), rank=st.integers(0, 1), code=st.sampled_from([0, 1, -9])),
-    st.builds(dict, type=st.sampled_from(["done", "frozen"]), rank=st.integers(0, 1)),
-    st.builds(dict, type=st.just("stopped"), signalled=st.sampled_from([None, 1]), host=st.just("a")),
+    st.builds(dict, type=st.just("exited"), rank=RANKS, code=st.sampled_from([0, 0, 1, -9]), asked=st.booleans()),
+    st.builds(dict, type=st.sampled_from(["done", "done", "frozen"]), rank=RANKS),
+    st.builds(
+        dict,
+        type=st.just("stopped"),
+        rank=RANKS,
+        signalled=st.sampled_from([None, 1]),
+        host=st.just("a"),
+        alone=st.booleans(),
+    ),
     st.builds(dict, type=st.just("lost"), host=st.sampled_from("ab"), reason=st.just("gone")),
     st.builds(dict, type=st.just("stop"), force=st.booleans()),
     st.builds(dict, type=st.just("scale"), workers=st.integers(2, 3)),
+    st.builds(dict, type=st.just("pause"), host=st.just("a")),
+    st.builds(dict, type=st.just("woke"), seconds=st.sampled_from([3, 15])),
     st.sampled_from([0.5, 3]),
+)
+ENDINGS = st.permutations(
+    [{"type": "exited", "rank": rank, "code": 0} for rank in (0, 1)]
+    + [{"type": "done", "rank": rank} for rank in (0, 1)]
 )
 
 
-@settings(derandomize=True, max_examples=200, deadline=None, database=None)
-@given(st.lists(EVENTS, max_size=12))
-def test_any_events_give_one_failure_per_attempt_and_a_stop_ends_the_run(events):
-    run = Replay(hosts="ab", max_restarts=3)
-    for event in events:
-        run.send(**event) if isinstance(event, dict) else run.wait(event)
-    run.send("stop", force=True)
+@settings(derandomize=True, max_examples=300, deadline=None, database=None)
+@given(st.lists(EVENTS, max_size=12), ENDINGS, st.sampled_from(["a", "ab"]), st.booleans())
+def test_under_any_events_success_needs_every_workers_word_and_a_stop_ends_the_run(events, ending, hosts, starts):
+    run, words = Replay(hosts=hosts, max_restarts=3), set()
+    if starts:
+        run.report(0, 1, step=1)
+    for event in [*events, *ending, {"type": "stop", "force": True}]:
+        if not isinstance(event, dict):
+            run.wait(event)
+        elif event.get("host", "a") in hosts:
+            if event["type"] == "done" and not run.state.outcome:
+                words.add((run.state.attempt, event["rank"]))
+            run.send(**event)
     attempts = [failure["attempt"] for failure in run.records("failure")]
     assert len(attempts) == len(set(attempts)) and run.state.restarts <= 3
     assert run.outcome
+    if run.outcome == "succeeded":
+        assert words >= {(run.state.attempt, rank) for rank in range(len(run.state.ranks))}
+
+
+GAVE_UP = [
+    *({"type": "stopped", "rank": rank, "host": host, "signalled": None} for rank, host in enumerate("ab")),
+    *({"type": "exited", "rank": rank, "code": 0, "asked": True} for rank in (0, 1)),
+    *({"type": "lost", "host": host, "reason": "its connection closed"} for host in "ab"),
+]
+
+
+@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+@given(st.permutations(GAVE_UP), st.sampled_from(["a", "ab"]), st.booleans())
+def test_hosts_that_gave_up_on_a_paused_supervisor_are_not_blamed(events, remote, raw):
+    run = Replay(hosts="ab", max_restarts=0)
+    run.state.hosts = {name: replace(host, remote=name in remote) for name, host in run.state.hosts.items()}
+    run.report(0, 1, phase="train", step=30)
+    run.send("woke", seconds=15)
+    for event in events:
+        if not (raw and event["type"] == "stopped") and len(run.launches) == 1:
+            run.send(**event)
+    run.wait(5)
+    assert (run.outcome, run.failures, run.launches) == (None, [], [("a", "b")] * 2)
+    assert not run.records("attempt")[-1]["restart"]
+    run.error(1)
+    assert (run.outcome, run.failures) == ("failed", [(1, "exception")])
+
+
+@pytest.mark.parametrize(("hosts", "seconds", "later"), [("a", 15, 0), ("ab", 3, 0), ("ab", 15, 20)])
+def test_a_pause_excuses_only_what_it_can_have_caused(hosts, seconds, later):
+    run = Replay(hosts=hosts)
+    run.send("woke", seconds=seconds)
+    run.wait(later)
+    run.send("exited", rank=1, code=-9)
+    assert run.failures == [(1, "killed")]
+
+
+def test_the_files_of_a_run_that_ended_during_a_pause_are_fetched():
+    run = Replay(hosts="ab")
+    run.send("woke", seconds=60)
+    run.dead.add("a")
+    for rank in (0, 1):
+        run.send("done", rank=rank)
+        run.send("exited", rank=rank, code=0)
+    run.dead.clear()
+    run.send("lost", host="a", reason="its connection closed")
+    assert run.outcome == "succeeded" and run.actions[-1] == Send("a", {"type": "collect"})
 
 
 def destroy(run, *hosts):

@@ -18,14 +18,20 @@ Agent to supervisor
     beat        proof of life, with each worker's latest `progress`, CPU and memory
     log         a piece of a remote worker's output
     terminated  it got SIGTERM from a scheduler, and leaves the stop to the supervisor
+    done        for a worker without our code in it, which has exited with 0 though nobody asked it to stop
     exited, frozen, notice, and `unusable` when the host cannot run workers at all
 
 Worker to supervisor, with `attempt` and `rank` added by the agent
     progress    see `Phase`
-    done        the script has returned
-    stopped     the worker left at an agreed step
+    done        the script has reached its end, with its threads and exit hooks. A run succeeds only on this word.
+    stopped     the worker left at an agreed step, or `alone` where a tracked loop takes no more steps
     error       the script failed: `kind`, `message`, `detail`, `victim` and `retry`
     epoch, checkpoint, resumed, file, tracker, notice   copied to the journal
+
+Worker to agent
+    import_env  the variables under which the script imports TensorFlow
+    exec        the script replaces itself with another program
+    interrupted the script has ended after it handled a SIGTERM by itself
 """
 
 from __future__ import annotations

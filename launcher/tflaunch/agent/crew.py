@@ -18,6 +18,7 @@ from tflaunch.agent.preparation import Host
 from tflaunch.agent.starter import Starter
 from tflaunch.agent.workers import FROZEN_TIME, Worker
 from tflaunch.channel import Channel, Poller
+from tflaunch.clock import Clock
 from tflaunch.protocol import Message
 
 RAW_GRACE = 3.0
@@ -25,7 +26,8 @@ STACK_TIME = 1.0
 
 
 class Crew:
-    def __init__(self, poller: Poller, host: Host, send: Callable[[Message], None]) -> None:
+    def __init__(self, poller: Poller, clock: Clock, host: Host, send: Callable[[Message], None]) -> None:
+        self.clock = clock
         self.poller, self.host, self.paths, self.send = poller, host, host.paths, send
         self.starter: Starter | None = None
         self.import_env: dict[str, str] | None = None
@@ -71,7 +73,7 @@ class Crew:
             worker.log.parent.mkdir(exist_ok=True)
             fds = [os.open(worker.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)]
             if self.host.config["raw"]:
-                worker.progress = {"begun": True}
+                worker.progress, worker.is_mute = {"begun": True}, True
                 self.unfenced[rank] = message["peers"]
             else:
                 ours, theirs = (end.detach() for end in socket.socketpair())
@@ -84,19 +86,25 @@ class Crew:
                 self.logs[rank] = LogStream(worker.log, attempt, rank, self.send)
             starter.start({**request, "type": "start", "attempt": attempt}, fds)
 
+    def note_asked(self) -> None:
+        for worker in self.alive():
+            worker.was_asked = True
+
     def on_tell(self, message: Message) -> None:
+        if message["message"]["type"] == "stop":
+            self.note_asked()
         for worker in self.alive():
             if worker.pid is None:
                 self._on_exit(worker, -signal.SIGTERM)
-            elif worker.channel:
+            elif worker.channel and not (worker.is_mute and worker.channel.closed):
                 worker.channel.send(message["message"])
             elif message["message"]["type"] == "stop":
                 worker.signal(signal.SIGTERM)
-                self.raw_kill_at = time.monotonic() + RAW_GRACE
+                self.raw_kill_at = self.clock.now + RAW_GRACE
 
     def on_stack(self, message: Message) -> None:
         worker = self.workers[message["rank"]]
-        worker.stack_deadline = time.monotonic()
+        worker.stack_deadline = self.clock.now
         if worker.stack.exists():  # the worker makes it once its handler is in place
             worker.stack_deadline += STACK_TIME
             worker.signal(signal.SIGUSR2)
@@ -181,7 +189,11 @@ class Crew:
     def _on_report(self, worker: Worker, message: Message) -> None:
         if message["type"] == "progress":
             worker.progress = {key: value for key, value in message.items() if key != "type"}
-            worker.reported_at = time.monotonic()
+            worker.reported_at, worker.is_mute = time.monotonic(), False
+        elif message["type"] == "exec":
+            worker.is_mute = True
+        elif message["type"] == "interrupted":
+            worker.was_asked = True
         elif message["type"] == "import_env":
             self.import_env, self.starter_is_stale = message["env"], True
         else:
@@ -203,7 +215,10 @@ class Crew:
         if self.clearing is None:
             oom = code == -signal.SIGKILL and machine.oom_kills() > self.oom_kills
             tail = worker.tail() if code else ""
-            self._relay(worker, {"type": "exited", "code": code, "oom": oom, "peak": worker.peak, "tail": tail})
+            if worker.is_mute and code == 0 and not worker.was_asked:
+                self._relay(worker, {"type": "done"})
+            facts = {"code": code, "asked": worker.was_asked, "oom": oom, "peak": worker.peak, "tail": tail}
+            self._relay(worker, {"type": "exited", **facts})
         self._finish_clearing()
 
     def sample(self, now: float) -> list[Message]:

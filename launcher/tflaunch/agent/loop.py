@@ -1,4 +1,4 @@
-"""The agent's one loop. When its pipe closes or goes silent, it ends its workers and exits."""
+"""The agent's one loop. When its pipe closes, or that from another machine goes silent, it ends its workers and exits."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from tflaunch.agent import cleaning, courier, network
 from tflaunch.agent.crew import Crew
 from tflaunch.agent.preparation import Host, Unusable, wait_for
 from tflaunch.channel import Channel, Poller
+from tflaunch.clock import Clock
 from tflaunch.protocol import BEAT_INTERVAL, Message
 from tflaunch.store import mirror, transfer
 
@@ -37,7 +38,8 @@ class Agent:
         self.tasks: list[Iterator[None]] = []  # each yields while it waits
         self.beacon: network.Beacon | None = None
         self.configured = self.hung_up = self.terminated = False
-        self.heard_at = time.monotonic()
+        self.clock = Clock()
+        self.heard_at = 0.0
         self.leave_at: float | None = None
 
     def run(self) -> None:
@@ -45,11 +47,12 @@ class Agent:
         signal.signal(signal.SIGHUP, lambda *_: setattr(self, "hung_up", True))
         next_beat, sending = 0.0, False
         try:
-            while self.leave_at is None or (time.monotonic() < self.leave_at and self.configured and self.crew.alive()):
+            while self.leave_at is None or (self.clock.now < self.leave_at and self.configured and self.crew.alive()):
                 hurried = self.tasks or (self.configured and self.crew.is_hurried)
                 self.poller.poll(0 if sending else 0.02 if hurried else BEAT_INTERVAL / 2)
-                now = time.monotonic()
-                if self.hung_up or now - self.heard_at > SILENCE:
+                self.clock.advance()
+                now, is_patient = self.clock.now, self.configured and self.host.config["patient"]
+                if self.hung_up or (now - self.heard_at > SILENCE and not is_patient):
                     self._leave(ORPHAN_GRACE if self.hung_up else SILENCE_GRACE)
                 self._tell_of_sigterm()
                 self.tasks = [task for task in list(self.tasks) if self._advance(task)]
@@ -71,6 +74,8 @@ class Agent:
 
     def _on_sigterm(self, *_: object) -> None:
         """A scheduler signals every process of a job, and then allows time for a checkpoint."""
+        if self.configured:
+            self.crew.note_asked()
         if self.configured and self.host.config.get("scheduled"):
             self.terminated = True
         else:
@@ -83,7 +88,7 @@ class Agent:
 
     def _leave(self, grace: float = ORPHAN_GRACE) -> None:
         if self.leave_at is None:
-            self.leave_at = time.monotonic() + grace
+            self.leave_at = self.clock.now + grace
             if self.configured:
                 self.crew.on_tell({"message": {"type": "stop"}})
                 if grace == SILENCE_GRACE:  # stderr leads to the supervisor too
@@ -114,7 +119,7 @@ class Agent:
     # Orders
 
     def _on_order(self, message: Message) -> None:
-        self.heard_at, type = time.monotonic(), message["type"]
+        self.heard_at, type = self.clock.now, message["type"]
         try:
             if type in mirror.MESSAGES:
                 self.mirror.handle(message)
@@ -136,7 +141,7 @@ class Agent:
                 warn("this system cannot pin workers to cores, or close TensorFlow's ports to other machines")
 
         self.host = Host(message, self.supervisor.send, self.jobs)
-        self.crew = Crew(self.poller, self.host, self._relay)
+        self.crew = Crew(self.poller, self.clock, self.host, self._relay)
         self.mirror = mirror.Mirror(self.host.checkpoints, message["keep"], self.supervisor.send, self.outbox, warn)
         self.configured = True
         self.tasks.append(prepare())

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import tflaunch
+from tflaunch import orphans
 from tflaunch.agent.preparation import Host
 from tflaunch.channel import Channel, Poller
 from tflaunch.protocol import Message, encode
@@ -42,6 +43,7 @@ class Starter:
     ) -> None:
         config, lock = host.config, host.lock
         assert lock is not None
+        orphans.adopt()  # for when the server is killed
         self._socket, theirs = socket.socketpair()
         read_fd, their_fd = os.pipe()
         with theirs:
@@ -91,6 +93,7 @@ class Starter:
         self._socket.close()
         self.process.kill()
         self.process.wait()
+        orphans.kill()
 
     def _send(self, data: bytes, fds: list[int]) -> None:
         try:

@@ -32,6 +32,8 @@ class Worker:
     channel: Channel | None = None
     pid: int | None = None
     exited: bool = False
+    is_mute: bool = False  # with none of our code in it, so that only its exit code can speak for it
+    was_asked: bool = False  # to stop, by us or by a signal that we know of
     progress: Message = field(default_factory=dict)
     reported_at: float = 0.0
     peak: int = 0
@@ -50,10 +52,9 @@ class Worker:
                 os.kill(self.pid, number)
 
     def kill(self) -> None:
-        """A worker leads its own process group. Children that left the group are found through their parent."""
+        """A worker leads its own process group. The fork server ends the children that have left the group."""
         if self.pid and not self.exited:
-            strays = usage.descendants(self.pid)
-            for target in (-self.pid, self.pid, *strays):
+            for target in (-self.pid, self.pid):
                 with suppress(OSError):
                     os.kill(target, signal.SIGKILL)
 

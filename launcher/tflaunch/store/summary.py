@@ -11,7 +11,7 @@ ENDED = ("succeeded", "failed", "stopped")
 EXIT_CODES = {"succeeded": 0, "failed": 1, "stopped": 130}
 LOSS_POINTS = 120
 MAX_NOTICES = 50
-_PRIVATE = ("launched", "attempt_pace", "losses", "loss_stride", "loss_count")
+_PRIVATE = ("launched", "attempt_pace", "losses", "loss_stride", "loss_count", "epoch_step")
 
 
 @dataclass
@@ -68,6 +68,7 @@ class Summary:
     losses: list[float] = field(default_factory=list)  # thinned, from the first step to the latest
     loss_stride: int = 1
     loss_count: int = 0
+    epoch_step: int = -1  # at which the latest epoch ended, since the last start or resume
     checkpoint_step: int | None = None
     checkpoint_time: float | None = None
     resumed_from: int | None = None
@@ -129,7 +130,7 @@ class Summary:
     def _on_attempt(self, event: Event) -> None:
         self.launched, self.attempt, self.resumed_from = True, event["attempt"], None
         self.restarts += bool(event["restart"])
-        self.attempt_pace = [0, 0.0]
+        self.attempt_pace, self.epoch_step = [0, 0.0], -1
         self.workers = [Worker(rank, host) for rank, host in enumerate(event["hosts"])]
 
     def _on_state(self, event: Event) -> None:
@@ -156,7 +157,8 @@ class Summary:
             self.training_time = round(self.training_time + event["training_time"] - self.attempt_pace[1], 6)
             self.attempt_pace = [event["samples"], event["training_time"]]
             self.samples_per_second = round(self.samples / self.training_time, 2) if self.training_time else None
-        self.metrics.update(event.get("metrics", {}))
+        if self.step > self.epoch_step:  # progress is sampled, so a sample may arrive after its epoch's own result
+            self.metrics.update(event.get("metrics", {}))
         loss = self.metrics.get("loss")
         if moved and loss is not None:
             self._add_loss(loss)
@@ -169,7 +171,7 @@ class Summary:
             self.losses, self.loss_stride = self.losses[::2], self.loss_stride * 2
 
     def _on_epoch(self, event: Event) -> None:
-        self.metrics = dict(event["metrics"])
+        self.metrics, self.epoch_step = dict(event["metrics"]), event.get("step", -1)
 
     def _on_checkpoint(self, event: Event) -> None:
         self.checkpoint_step, self.checkpoint_time = event["step"], event["time"]
@@ -177,6 +179,7 @@ class Summary:
 
     def _on_resumed(self, event: Event) -> None:
         self.resumed_from = self.step = event["step"]
+        self.epoch_step = -1
 
     def _on_notice(self, event: Event) -> None:
         self.notices = [*self.notices, event["message"]][-MAX_NOTICES:]

@@ -91,6 +91,8 @@ class Connection:
             "keep": config.training.checkpoint_keep,
             "describe": config.has_remote_hosts or scheduled or context.describe,
             "scheduled": scheduled,
+            # The pipe of this machine's agent closes if we end, so to that one silence can only be a pause.
+            "patient": host.is_local and not config.external,
             "cores": host.cores,
         }
         if (shipment := context.shipment) and not host.is_local:

@@ -81,6 +81,12 @@ def exited(state: State, event: Message) -> Fault:
         peak = f" (peak {text.size(event['peak'])})" if event.get("peak") else ""
         advice = f"{peak}. Lower the batch size, or put fewer workers on the host"
         return _fault(state, index, "oom", "ran out of memory", advice, signature="oom")
+    if code == 0 and event.get("asked"):
+        return _fault(state, index, "killed", "was told to stop", ", and its script left with exit code 0")
+    if code == 0:
+        return _fault(
+            state, index, "exit", "ended with exit code 0", ", before the end of its script", signature="exit 0"
+        )
     if code < 0:
         name = _signal_name(-code)
         if name in ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP"):

@@ -5,10 +5,11 @@ from __future__ import annotations
 from tflaunch import text
 from tflaunch.protocol import Message
 from tflaunch.supervisor import faults
-from tflaunch.supervisor.state import Connect, Disconnect, Fault
+from tflaunch.supervisor.state import Disconnect, Fault
 from tflaunch.supervisor.turn import HOST_WAIT, JUDGING_TIME, Turn, arrange
 
 SILENCE = 10.0  # an agent waits a little longer, so that the supervisor is the one to decide
+LONG_PAUSE = SILENCE - 2.0  # the last ping may have gone out a while before it
 CONNECT_TIME = 30.0
 MAX_RETRY_PAUSE = 8.0
 TOGETHER = 0.5  # connections that break within this time broke for one reason
@@ -21,9 +22,12 @@ class HostTurn(Turn):
         for host in self.state.hosts:
             self.connect(host)
 
-    def connect(self, host: str) -> None:
-        self.set_host(host, status="connecting", heard=self.now)
-        self.actions.append(Connect(host))
+    def on_woke(self, event: Message) -> None:
+        """The supervisor was paused. Its own machine's agent waits for it, but others give up on a silent one."""
+        state = self.state
+        has_others = state.limits.hosts_are_replaced or any(host.remote for host in state.hosts.values())
+        if has_others and event["seconds"] > LONG_PAUSE:
+            state.excused_until = self.now + SILENCE + 2 * JUDGING_TIME
 
     def check_hosts(self) -> None:
         for name, host in list(self.state.hosts.items()):
@@ -49,6 +53,8 @@ class HostTurn(Turn):
         self.set_host(name, status="up", heard=self.now, slots=event["slots"], tries=0, reason="")
         if state.phase == "waiting":
             self.launch_if_ready()
+        elif state.phase == "collecting" and name == state.ranks[0].host:
+            self.collect()
 
     def on_lost(self, event: Message) -> None:
         self.lose(event["host"], event["reason"])
@@ -75,7 +81,7 @@ class HostTurn(Turn):
         host = self.state.hosts[name]
         self.set_host(name, status="down", heard=self.now, tries=host.tries + 1)
         self.actions.append(Disconnect(name))
-        if self.state.phase == "collecting" and name == self.state.ranks[0].host:
+        if self.state.phase == "collecting" and name == self.state.ranks[0].host and not self.collect():
             self.notice(f"{name} was lost before all its files had come back")
             self.finish()
         self.cleared(name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from dataclasses import replace
 
 from tflaunch import text
@@ -12,7 +13,8 @@ from tflaunch.supervisor.state import Action, Fault, Rank, Send, State
 from tflaunch.supervisor.turn import JUDGING_TIME
 
 ABANDONED_TIME = 2.0  # of waiting for a worker whose script has returned
-EXIT_GRACE = 20.0  # for exit hooks that do nothing
+EXIT_GRACE = 20.0  # for an idle interpreter to shut down, after its threads and exit hooks
+KILLS = (-signal.SIGKILL, -signal.SIGTERM)
 
 
 def decide(state: State, event: Message, now: float) -> tuple[State, list[Action]]:
@@ -50,10 +52,12 @@ class _Turn(HostTurn):
         if state.stop:
             if self.now >= state.stop_deadline:
                 self.notice("the workers did not reach the end of a step in time, so the last checkpoint stands")
-                self.clear()
+                self.finish_stopping()
+            elif state.ranks[0].done_at is not None and any(rank.stopped for rank in state.ranks):
+                self.finish_stopping()
         elif all(rank.done_at is not None for rank in state.ranks):
             if all(self.now - rank.active_at > EXIT_GRACE for rank in state.ranks if not rank.exited):
-                self.notice("the script ended, but an exit hook or a thread blocked, so its workers were killed")
+                self.notice("the script has ended, but Python did not shut down, so its workers were killed")
                 self.end("succeeded")
         elif (leaver := self.first_done()) is not None and any(self.abandoned(rank, leaver) for rank in state.ranks):
             self.fail(faults.left_early(state, leaver))
@@ -139,14 +143,27 @@ class _Turn(HostTurn):
             self.tell("release")
 
     def on_stopped(self, event: Message) -> None:
-        if not self.live or self.has_lost_a_host:
+        state, index = self.state, event.get("rank", 0)
+        if not self.live:
             return
-        if self.state.stop:
-            self.clear()
+        self.set_rank(index, stopped=True)
+        if self.has_lost_a_host:
+            return
+        awaits_chief = event.get("alone") and index != 0  # which may have steps to save
+        if state.stop:
+            if not awaits_chief:
+                self.finish_stopping()
         elif event["signalled"] is None:  # an agent has lost its connection, which will show in a moment
-            self.accuse(faults.host_lost(self.state, event["host"], "its agent lost the supervisor"), victim=True)
+            self.accuse(faults.host_lost(state, event["host"], "its agent lost the supervisor"), victim=True)
+        elif awaits_chief and state.phase == "running":
+            state.suspect = faults.preempted(state, event["signalled"])
+            self.ask_to_stop("signal")
         else:
-            self.fail(faults.preempted(self.state, event["signalled"]))
+            self.fail(faults.preempted(state, event["signalled"]))
+
+    def finish_stopping(self) -> None:
+        state = self.state
+        self.fail(state.suspect) if state.stop == "signal" and state.suspect else self.clear()
 
     def on_error(self, event: Message) -> None:
         if self.live:
@@ -157,12 +174,15 @@ class _Turn(HostTurn):
         if not self.live:
             return
         rank = self.set_rank(event["rank"], exited=True)
-        if rank.done_at is None and state.stop and not self.has_lost_a_host:
-            self.clear()
-        elif rank.done_at is not None or event["code"] == 0:
-            self.on_done(event)
+        if event["code"] in KILLS:  # Python may not have flushed the files that the script left open
+            rank = self.set_rank(event["rank"], done_at=None)
+        if rank.done_at is not None:
             if all(rank.exited and rank.done_at is not None for rank in state.ranks):
                 self.end("succeeded")
+        elif rank.stopped:
+            return
+        elif state.stop and not self.has_lost_a_host:
+            self.finish_stopping()
         else:
             self.accuse(faults.exited(state, event), victim=event["code"] == 1 and is_peer_error(event.get("tail", "")))
 

@@ -35,7 +35,8 @@ class Host:
 @dataclass(frozen=True)
 class Rank:
     host: str
-    done_at: float | None = None  # when its script returned
+    done_at: float | None = None  # when it gave its word that its script had reached its end
+    stopped: bool = False
     exited: bool = False
     has_started: bool = False
     step: int = 0
@@ -77,8 +78,9 @@ class State:
     suspect: Fault | None = None
     uncleared: frozenset[str] = frozenset()
     outcome: Outcome | None = None  # how the run ends once its workers are cleared
-    stop: Literal["user", "scale"] | None = None
+    stop: Literal["user", "scale", "signal"] | None = None
     stop_deadline: float = 0.0
+    excused_until: float = 0.0  # after a long pause of the supervisor, until hosts that gave up on it have shown
     next_is_restart: bool = False
     restarts: int = 0
     progress_at: float = 0.0

@@ -8,7 +8,7 @@ from typing import Any
 
 from tflaunch import text
 from tflaunch.spec.placement import place
-from tflaunch.supervisor.state import Action, Fault, Launch, Outcome, Rank, Record, Send, State
+from tflaunch.supervisor.state import Action, Connect, Fault, Launch, Outcome, Rank, Record, Send, State
 
 JUDGING_TIME = 2.0  # for the culprit's own report to follow a victim's
 STOP_GRACE = 30.0
@@ -64,6 +64,12 @@ class Turn:
         if all(rank.done_at is not None for rank in state.ranks):
             self.end("succeeded")
             return
+        if fault.retry and self.take_excuse():
+            self.notice(
+                "this machine was paused or asleep, so its hosts stopped their workers. They start again", "info"
+            )
+            self.clear()
+            return
         self.record_fault(fault)
         progressed = state.step > state.furthest_step
         state.furthest_step = max(state.furthest_step, state.step)
@@ -84,6 +90,11 @@ class Turn:
             state.next_is_restart = True
             self.record("state", state="recovering")
             self.clear()
+
+    def take_excuse(self) -> bool:
+        """Whether the supervisor's own pause explains what went wrong. One pause explains one thing."""
+        is_excused, self.state.excused_until = self.now < self.state.excused_until, 0.0
+        return is_excused
 
     def strike(self, name: str) -> bool:
         """Set aside a host that keeps failing while the others do not, if the run can go on without it."""
@@ -143,11 +154,20 @@ class Turn:
             backoff = 0.0 if barren <= 1 else min(MAX_BACKOFF, 0.5 * 2 ** min(barren - 2, 10))
             state.phase, state.deadline, state.waiting_since = "waiting", self.now + backoff, self.now
             self.launch_if_ready()
-        elif state.ranks and (chief := state.hosts[state.ranks[0].host]).remote and chief.status == "up":
-            state.phase = "collecting"
-            self.actions.append(Send(state.ranks[0].host, {"type": "collect"}))
-        else:
+        elif not (state.ranks and state.hosts[state.ranks[0].host].remote and self.collect()):
             self.finish()
+
+    def collect(self) -> bool:
+        """Ask for the files of a remote chief, if it can be reached."""
+        chief = self.state.ranks[0].host
+        if self.state.hosts[chief].status == "up":
+            self.actions.append(Send(chief, {"type": "collect"}))
+        elif self.take_excuse():
+            self.connect(chief)
+        else:
+            return False
+        self.state.phase = "collecting"
+        return True
 
     def finish(self) -> None:
         state = self.state
@@ -200,6 +220,10 @@ class Turn:
         self.actions.append(Launch(state.attempt, tuple(placed)))
 
     # Plumbing
+
+    def connect(self, host: str) -> None:
+        self.set_host(host, status="connecting", heard=self.now)
+        self.actions.append(Connect(host))
 
     def busy_hosts(self) -> list[str]:
         return [name for name, host in self.state.hosts.items() if host.in_use and host.status == "up"]

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from tflaunch.protocol import SETTINGS_VARIABLE, WorkerSettings
-from tflaunch.worker import clearml_task, script, seeding, side_effects, sources, warm
+from tflaunch.worker import clearml_task, ending, script, seeding, side_effects, sources, warm
 from tflaunch.worker.patching import after_import
 from tflaunch.worker.reporter import Reporter
 from tflaunch.worker.runtime import run as runtime
@@ -33,7 +33,7 @@ def run(agent_fd: int, argv: list[str], preload: warm.Preload | None) -> None:
     runtime.reporter.secrets = [os.environ.get(key, "") for key in runtime.settings.secret_keys]
     _dump_stacks_on_request()
     runtime.reporter.start()
-    for module in (sources, seeding, side_effects, clearml_task):
+    for module in (sources, seeding, side_effects, clearml_task, script, ending):
         module.install()
     for package in HOOKS:
         after_import(package, _install_corrections)
@@ -45,7 +45,7 @@ def run(agent_fd: int, argv: list[str], preload: warm.Preload | None) -> None:
 
         preload.watch_first_import(restart_cold)
     script.execute(argv)
-    runtime.reporter.finish()
+    ending.finish()
 
 
 _installed: set[str] = set()

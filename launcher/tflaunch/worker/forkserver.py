@@ -12,6 +12,7 @@ import struct
 import sys
 from contextlib import suppress
 
+from tflaunch import orphans
 from tflaunch.protocol import Message, encode
 from tflaunch.worker import warm
 
@@ -47,6 +48,7 @@ def _serve(requests: socket.socket, replies: int) -> tuple[Message, list[int], i
     """Returns in each new worker, with its request. The server itself returns None, once the agent has gone."""
     children: dict[int, Message] = {}
     server = os.getpid()
+    orphans.adopt()
     wake, wakeup = os.pipe()
     os.set_blocking(wakeup, False)
     signal.set_wakeup_fd(wakeup)
@@ -79,17 +81,19 @@ def _serve(requests: socket.socket, replies: int) -> tuple[Message, list[int], i
         for pid in children:
             _kill_group(pid)
             os.waitpid(pid, 0)
+        if os.getpid() == server:
+            orphans.kill()
 
 
 def _reap(children: dict[int, Message], replies: int) -> None:
-    for pid in list(children):
-        ended, status = os.waitpid(pid, os.WNOHANG)
-        if ended:
-            with suppress(OSError):
-                os.killpg(pid, signal.SIGKILL)  # what it left behind
-            os.write(
-                replies, encode({"type": "exited", "code": os.waitstatus_to_exitcode(status), **children.pop(pid)})
-            )
+    with suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            if worker := children.pop(ended[0], None):
+                with suppress(OSError):
+                    os.killpg(ended[0], signal.SIGKILL)  # what it left behind
+                if not children:  # until then, an orphan may be serving a worker that still runs
+                    orphans.kill()
+                os.write(replies, encode({"type": "exited", "code": os.waitstatus_to_exitcode(ended[1]), **worker}))
 
 
 def _kill_group(pid: int) -> None:

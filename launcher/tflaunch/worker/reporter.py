@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 import os
 import select
 import signal
@@ -11,26 +10,22 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 from tflaunch import text
 from tflaunch.protocol import BEAT_INTERVAL, END_OF_OUTPUT, Message, Phase, encode
+from tflaunch.worker.values import numbers, plain
 
 LINGER = 2.0
 MAX_DETAIL = 20_000
-MAX_METRICS = 40
+LOOP_PATIENCE = 2.0  # for the next step of a tracked loop, since nothing tells its end from a pause
+CHIEF_TIME = 30.0  # for the chief's last checkpoint
 
+_exit = os._exit  # as it is before `ending` makes it give the worker's word
 
-def numbers(logs: Any) -> dict[str, float | None]:
-    """The scalars among some logs, as JSON can carry them."""
-    found: dict[str, float | None] = {}
-    for key, value in list(logs.items())[:MAX_METRICS] if isinstance(logs, Mapping) else ():
-        with suppress(TypeError, ValueError):
-            number = float(value)
-            found[str(key)] = float(f"{number:.7g}") if math.isfinite(number) else None
-    return found
+__all__ = ["Reporter", "numbers"]
 
 
 class Reporter:
@@ -38,7 +33,7 @@ class Reporter:
         os.set_inheritable(fd, False)
         self._socket = socket.socket(fileno=fd)
         self._pid, self._rank = os.getpid(), rank
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a script's signal handler may end the worker in the midst of a message
         self._released = threading.Event()
         self._said: set[str] = set()
         self._waiting: tuple[str | None, float] | None = None
@@ -49,6 +44,8 @@ class Reporter:
         self._pace = 0, 0.0, 0.0  # rows, seconds, and those of them spent in exchanges
         self._ticks = 0
         self._ending = False
+        self._signals, self._wakeup = os.pipe()
+        self._got_sigterm = False
         self.secrets: list[str] = []
         self.phase: Phase = "script"
         self.step = 0
@@ -57,13 +54,20 @@ class Reporter:
         self.stop_wanted = False
         self.signalled = False
         self.has_unsaved_steps = False  # then a stop waits for the end of a step, which all workers agree on
+        self.save_loop: Callable[[], None] | None = None  # of a tracked loop, which a stop waits for only briefly
 
     def start(self) -> None:
+        for fd in (self._signals, self._wakeup):
+            os.set_blocking(fd, False)
+        signal.set_wakeup_fd(self._wakeup, warn_on_full_buffer=False)  # it tells of a signal, whoever handles it
         signal.signal(signal.SIGTERM, self._on_sigterm)
         os.register_at_fork(after_in_child=self._in_child)
         threading.Thread(target=self._serve, name="tflaunch-reporter", daemon=True).start()
 
     def _in_child(self) -> None:
+        with suppress(ValueError):
+            if (theirs := signal.set_wakeup_fd(-1)) != self._wakeup:
+                signal.set_wakeup_fd(theirs)
         if signal.getsignal(signal.SIGTERM) == self._on_sigterm:
             with suppress(ValueError):
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -76,7 +80,14 @@ class Reporter:
     def send(self, type: str, **fields: Any) -> None:
         if self.is_worker:
             with self._lock, suppress(OSError):
-                self._socket.sendall(encode({"type": type, **fields}))
+                self._socket.sendall(encode({"type": type, **plain(fields)}))
+
+    @contextmanager
+    def handing_over(self) -> Iterator[None]:
+        """Around an exec. If that fails, the next report of progress takes the news back."""
+        with self._lock:
+            self.send("exec")
+            yield
 
     def notice(self, message: str, level: str = "warning") -> None:
         """Said once per run, however many workers and attempts say it."""
@@ -150,22 +161,38 @@ class Reporter:
                 self.report_progress()
                 if select.select([self._socket], [], [], BEAT_INTERVAL)[0]:
                     self._obey(orders)
+                self._read_signals()
                 if self.stop_wanted and not self.has_unsaved_steps and not self._ending:
-                    self.leave_stopped(self._rank if self.signalled else None)
+                    self._stop_between_steps()
+
+    def _stop_between_steps(self) -> None:
+        signalled = self._rank if self.signalled else None
+        if not self.save_loop:
+            self.leave_stopped(signalled)
+        if time.monotonic() - (self._stepped_at or 0.0) > LOOP_PATIENCE:
+            self.save_loop()
+            if not self._ending:
+                self._last_word("stopped", signalled=signalled, alone=True)
+                self._leave(0, CHIEF_TIME if self._rank else LINGER)
+
+    def _read_signals(self) -> None:
+        with self._lock, suppress(OSError):
+            if signal.SIGTERM in os.read(self._signals, 2**16):
+                self._got_sigterm = True
 
     def _obey(self, orders: Any) -> None:
         line = b""
         with suppress(OSError):
             line = orders.readline()
         if not line:  # the agent has gone
-            os.killpg(0, signal.SIGKILL) if os.getpgrp() == self._pid else os._exit(1)
+            os.killpg(0, signal.SIGKILL) if os.getpgrp() == self._pid else _exit(1)
         elif json.loads(line)["type"] == "stop":
             self.stop_wanted = True
         else:
             self._released.set()
 
     def _on_sigterm(self, number: int, frame: Any) -> None:
-        if self.has_unsaved_steps:
+        if self.has_unsaved_steps or self.save_loop:
             self.stop_wanted = self.signalled = True
         else:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -174,8 +201,15 @@ class Reporter:
     # The end
 
     def finish(self) -> None:
-        """TensorFlow has no barrier at shutdown, and the first to leave could break the others' last collective."""
+        """Give the word that the script has reached its end, unless a SIGTERM may have cut it short."""
+        if self._ending or not self.is_worker:
+            return
+        self._read_signals()
+        if self._got_sigterm and not self.signalled:
+            self._last_word("interrupted")
+            return
         self._last_word("done")
+        # TensorFlow has no barrier at shutdown, and the first to leave could break the others' last collective.
         self._released.wait(LINGER)
 
     def leave_stopped(self, signalled: int | None) -> NoReturn:
@@ -201,10 +235,10 @@ class Reporter:
         self.report_progress()
         self.send(type, **fields)
 
-    def _leave(self, code: int) -> NoReturn:
+    def _leave(self, code: int, linger: float = LINGER) -> NoReturn:
         if self.is_worker:
-            self._released.wait(LINGER)  # the agent kills all at once, so that peers have nothing to report
-        os._exit(code)
+            self._released.wait(linger)  # the agent kills all at once, so that peers have nothing to report
+        _exit(code)
 
 
 def _smoothed(mean: float | None, value: float) -> float:

@@ -5,16 +5,29 @@ from __future__ import annotations
 import functools
 import threading
 import time
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from tflaunch.store import checkpoints
 from tflaunch.store.checkpoints import Position
-from tflaunch.worker import artifacts, collectives, snapshot
-from tflaunch.worker.reporter import numbers
+from tflaunch.worker import artifacts, collectives, finite, snapshot
 from tflaunch.worker.runtime import run
+from tflaunch.worker.values import numbers, words
+
+HOLD_SHARE = 0.02  # of a tracked loop's time, for keeping its latest step in memory
+HOLD_CREDIT = 2.0  # seconds, so that a short loop can keep every step
+COPY_SPEED = 2e9  # bytes a second. TensorFlow copies a variable that changes while its old value is held.
+
+
+@dataclass
+class Capture:
+    position: Position
+    content: dict[str, Any]
+    arrays: list[Any]
+    files: Any
+    cost: float
 
 
 class Saver:
@@ -24,8 +37,18 @@ class Saver:
         self._saved_at: float | None = None
         self._saved_step = 0
         self._cost, self._made_at = 0.0, time.monotonic()
+        self._held: Capture | None = None
+        self._holding_cost = 0.0
+        self._lock = threading.RLock()  # the reporter's thread writes what is held
+        self._starts: dict[int, finite.Census] = {}
         if run.is_chief:
             checkpoints.sweep(self.folder)
+
+    def begin(self, fit: int, capture: Any) -> None:
+        """Note what is NaN or infinite before any training, since the script means it to be."""
+        if run.is_chief:
+            packer = snapshot.Packer()
+            self._starts[fit] = finite.census(capture(packer), packer.arrays)
 
     def resumed(self, step: int) -> None:
         self._saved_step, self._saved_at = step, time.monotonic()
@@ -49,41 +72,82 @@ class Saver:
         if not run.is_chief:
             return
         self.wait()
-        began, packer = time.monotonic(), snapshot.Packer()
-        position = Position(run.reporter.step, fit, end, run.attempt)
-        content, files = capture(packer), artifacts.capture()
-        self._saved_step, self._saved_at = position.step, time.monotonic()
-        arguments = (position, content, packer.arrays, files, self._saved_at - began)
-        self._writer = threading.Thread(target=self._write, args=arguments, name="tflaunch-checkpoint")
-        self._writer.start()
+        with self._lock:
+            self._start_writing(_take(fit, capture, end))
         if wait:
             self.wait()
+
+    def hold(self, fit: int, capture: Any) -> None:
+        """Keep this step in memory, where that is cheap. It may be the last, and the script may then change its state."""
+        if not run.is_chief or self._holding_cost > HOLD_CREDIT + HOLD_SHARE * (time.monotonic() - self._made_at):
+            return
+        with self._lock:
+            self._replace_held(taken := _take(fit, capture, False))
+        self._holding_cost += taken.cost + sum(map(_size, taken.arrays)) / COPY_SPEED
+
+    def save_held(self) -> None:
+        with self._lock:
+            self.wait()
+            if held := self._held:
+                self._held = None
+                self._write(held)
+
+    def _replace_held(self, taken: Capture | None) -> None:
+        if self._held:
+            artifacts.release(self._held.files)
+        self._held = taken
+
+    def _start_writing(self, taken: Capture) -> None:
+        self._replace_held(None)
+        self._saved_step, self._saved_at = taken.position.step, time.monotonic()
+        self._writer = threading.Thread(target=self._write, args=[taken], name="tflaunch-checkpoint", daemon=False)
+        self._writer.start()
 
     def wait(self) -> None:
         if self._writer and self._writer.is_alive():
             with run.reporter.doing("prepare"):
                 self._writer.join()
 
-    def _write(self, position: Position, content: Any, arrays: list[Any], files: Any, cost: float) -> None:
-        began = time.thread_time()
+    def _last_good(self, fit: int) -> finite.Census:
+        for position in reversed(checkpoints.scan(self.folder)):
+            if position.fit == fit:
+                with suppress(checkpoints.Damaged):
+                    counts = checkpoints.read_manifest(self.folder / position.name).get("census", {})
+                    return {key: finite.Count(*count) for key, count in counts.items()}
+        return {}
+
+    def _write(self, taken: Capture) -> None:
+        began, position, content = time.thread_time(), taken.position, taken.content
         try:
-            for name, index in content["variables"].get("weights", []):
-                if arrays[index].dtype.is_floating and np.isnan(np.max(arrays[index]._numpy(), initial=0)):
-                    run.notice(f"{name} holds NaN, so no checkpoint replaces the last good one")
-                    return
+            census = finite.census(content, taken.arrays)
+            if name := finite.first_spoilt(census, self._starts.get(position.fit, {}), self._last_good(position.fit)):
+                run.notice(f"{name} has become NaN or infinite, so no checkpoint replaces the last good one")
+                return
             for send in run.senders:
                 send()
-            layout, parts = snapshot.to_bytes(arrays)
+            layout, parts = snapshot.to_bytes(taken.arrays)
             with checkpoints.Draft(self.folder) as draft:
-                content.update(layout=layout, arrays=draft.add(parts), files=artifacts.store(files, draft))
-                draft.commit(position, content)
+                content.update(layout=layout, arrays=draft.add(parts), files=artifacts.store(taken.files, draft))
+                draft.commit(position, {**content, "census": census})
             checkpoints.prune(self.folder, run.settings.training.checkpoint_keep)
-            self._cost = cost + time.thread_time() - began
+            self._cost = taken.cost + time.thread_time() - began
             run.reporter.send("checkpoint", step=position.step, name=position.name, cost=round(self._cost, 4))
-        except OSError as error:
-            run.notice(f"cannot write a checkpoint in {self.folder}: {error.strerror}. The last good one stands")
+        except Exception as error:
+            reason = getattr(error, "strerror", None) or f"{type(error).__name__}: {words(error)}"
+            run.notice(f"cannot write a checkpoint in {self.folder}: {reason}. The last good one stands")
         finally:
-            artifacts.release(files)
+            artifacts.release(taken.files)
+
+
+def _take(fit: int, capture: Any, end: bool) -> Capture:
+    began, packer = time.monotonic(), snapshot.Packer()
+    position = Position(run.reporter.step, fit, end, run.attempt)
+    content, files = capture(packer), artifacts.capture()
+    return Capture(position, content, packer.arrays, files, time.monotonic() - began)
+
+
+def _size(array: Any) -> int:
+    return int(array.nbytes if hasattr(array, "nbytes") else array._num_elements() * array.dtype.size)
 
 
 @functools.cache

@@ -5,18 +5,35 @@ from __future__ import annotations
 import builtins
 import os
 import sys
+import threading
 import traceback
 import types
 from importlib.machinery import SourceFileLoader
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from tflaunch.protocol import is_peer_error
 from tflaunch.worker import sources
-from tflaunch.worker.patching import PACKAGE
+from tflaunch.worker.patching import PACKAGE, wrap
 from tflaunch.worker.runtime import run
+from tflaunch.worker.values import words
 
 MAX_CAUSE = 400
 USAGE_ERROR = 2  # as argparse exits
+_TRAINING = {f"tflaunch.worker.{name}" for name in ("fitting", "stepping", "legacy", "tracking", "collectives")}
+
+
+def install() -> None:
+    wrap(threading, "excepthook", _on_thread_error)
+
+
+def _on_thread_error(original: Any, args: Any) -> None:
+    """Python goes on when a thread raises. But one that was training leaves the weights half done, and its peers waiting."""
+    error = args.exc_value
+    if run.reporter.is_worker and isinstance(error, Exception) and not threading.current_thread().daemon:
+        modules = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(args.exc_traceback)}
+        if modules & _TRAINING or is_peer_error(words(error)):
+            _report_exception(error)
+    original(args)
 
 
 def execute(argv: list[str]) -> None:
@@ -35,13 +52,14 @@ def execute(argv: list[str]) -> None:
             raise
         if not isinstance(error, SystemExit):
             _report_exception(error)
-        elif error.code not in (None, 0):
+        elif error.code is not None and not (isinstance(error.code, int) and error.code == 0):
             _report_exit(error.code)
 
 
 def _report_exit(code: object) -> NoReturn:
-    message = f"the script exited with code {code}" if isinstance(code, int) else f"the script exited: {code}"
-    run.reporter.fail("exit", message, retry=code != USAGE_ERROR)
+    if isinstance(code, int):
+        run.reporter.fail("exit", f"the script exited with code {words(code)}", retry=code != USAGE_ERROR)
+    run.reporter.fail("exit", f"the script exited: {words(code)}", retry=True)
 
 
 def _report_exception(error: BaseException) -> NoReturn:
@@ -58,13 +76,15 @@ def _report_exception(error: BaseException) -> NoReturn:
         )
     from_tensorflow = type(error).__module__.startswith("tensorflow")
     victim = (
-        from_tensorflow and run.world > 1 and (is_peer_error(str(error)) or type(error).__name__ == "UnavailableError")
+        from_tensorflow
+        and run.world > 1
+        and (is_peer_error(words(error)) or type(error).__name__ == "UnavailableError")
     )
     run.reporter.fail("exception", cause, detail, victim=victim, retry=not isinstance(error, ImportError | SyntaxError))
 
 
 def _first_line(error: BaseException) -> str:
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    lines = [line.strip() for line in words(error).splitlines() if line.strip()]
     if lines and lines[0].startswith("Graph execution error"):  # the cause follows a stack
         lines = [line for line in lines[1:] if not line.startswith(("Detected at node", "File ", "<stack traces"))]
     return lines[0] if lines else ""

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tflaunch.worker import artifacts, collectives, custom_loops, saver, snapshot
 from tflaunch.worker.callback_state import put_back
 from tflaunch.worker.catalog import Call, catalog, describe_call
 from tflaunch.worker.runtime import run
+from tflaunch.worker.values import scalars
 
 
 class Loop:
@@ -23,6 +25,7 @@ class Loop:
     def restore(self, objects: dict[str, Any]) -> None:
         self.objects = objects
         groups = self._groups()
+        saver.saver().begin(self.number, self._capture)
         if saved := self.saved:
             snapshot.assign(saved.content["variables"], groups, saved.arrays)
             for name, value in saved.get("plain").items():
@@ -43,10 +46,13 @@ class Loop:
             plain = packer.value({name: value for name, value in self.objects.items() if _is_plain(value)})
         except snapshot.NotPlain:
             run.refuse("a list or dict given to tflaunch.track holds something other than numbers, text and arrays")
+        # A loop may well change a large array in place, which the packer does not expect.
+        packer.arrays = [np.array(array) if isinstance(array, np.ndarray) else array for array in packer.arrays]
         content = {
             "call": self.call,
             "count": self.count,
             "plain": plain,
+            "reports": [name for name, value in self.objects.items() if hasattr(value, "update_state")],
             "variables": packer.variables(self._groups()),
         }
         return {**content, "random": packer.value(snapshot.random_state())}
@@ -54,8 +60,11 @@ class Loop:
     def pause(self, logs: Any, *, epoch_end: bool, end: bool = False) -> None:
         """A point that all workers pass, at which the tracked objects describe the loop whole."""
         votes = collectives.meet("a point of a tracked loop", saver.stop_vote())
-        if (end or any(votes) or saver.saver().is_due(epoch_end=epoch_end)) and saver.is_sound(logs):
-            saver.saver().save(self.number, self._capture, end=end, wait=end)
+        if saver.is_sound(logs):
+            if end or any(votes) or saver.saver().is_due(epoch_end=epoch_end):
+                saver.saver().save(self.number, self._capture, end=end, wait=end)
+            elif not epoch_end:
+                saver.saver().hold(self.number, self._capture)
         if any(votes):
             saver.leave(votes)
 
@@ -94,9 +103,10 @@ def track(objects: dict[str, Any]) -> int:
 
 def progress(metrics: dict[str, Any]) -> None:
     custom_loops.reports_itself = True
-    run.reporter.stepped(metrics)
+    logs = scalars(metrics)  # here and now: reading a distributed variable takes every worker
+    run.reporter.stepped(logs)
     run.reporter.enter("loop")
     if _loop:
         _loop.count += 1
-        run.reporter.has_unsaved_steps = True
-        _loop.pause(metrics, epoch_end=False)
+        run.reporter.save_loop = saver.saver().save_held
+        _loop.pause(logs, epoch_end=False)
