@@ -71,7 +71,7 @@ def plain(tree, *arrays):
 def test_what_was_finite_must_stay_so(dtype, value):
     before, after = variable(1, -INF, dtype=dtype), variable(value, -INF, dtype=dtype)
     assert finite.first_spoilt(before, before, {}) is None
-    assert finite.first_spoilt(after, before, {}) == finite.first_spoilt(after, {}, before) == "w"
+    assert finite.first_spoilt(after, before, {}) == finite.first_spoilt(after, {}, before) == "w (weights)"
     before, after = (plain([{"array": 0}], np.array([1, x], dtype)) for x in (1, value))
     assert finite.first_spoilt(after, before, before) == "state['x']"
 

@@ -32,6 +32,8 @@ TFLAUNCH = str(Path(sys.executable).with_name("tflaunch"))
 FAULTS_PER_RUN = 20
 EPOCHS = 20
 RUN_TIMEOUT = 1200
+PAUSE = 15.0  # of the supervisor, which is longer than an agent on another host waits
+PAUSED_SHARE = 0.05
 
 IN_PYTHON = ["start", "restore", "step", "step", "step", "validation", "end of epoch"]
 ANY_TIME = [*IN_PYTHON, "mid-step", "mid-step", "checkpoint", "checkpoint"]
@@ -54,16 +56,25 @@ ACTIONS: dict[str, tuple[float, list[str], str | None]] = {
 # With --ssh. The worker that draws one asks for it in its log, and waits.
 HOST_ACTIONS = ("crash host", "destroy host", "partition", "kill ssh client")
 ACTIONS.update(dict.fromkeys(HOST_ACTIONS, (2, IN_PYTHON, "host_lost")))
+ACTIONS["pause supervisor"] = (
+    2,
+    IN_PYTHON,
+    None,
+)  # on one machine that ends no attempt, so there it joins other faults
+SSH_ACTIONS = (*HOST_ACTIONS, "pause supervisor")
 HITS_THE_HOST = ("kill fork server", "kill agent")
 
 
 def draw_faults(generator: random.Random, count: int, workers: int, ssh: bool) -> list[Fault]:
     faults = []
-    actions = [action for action in ACTIONS if action != "kill supervisor"] if ssh else [*ACTIONS][: -len(HOST_ACTIONS)]
+    actions = [action for action in ACTIONS if action not in (("kill supervisor",) if ssh else SSH_ACTIONS)]
     for action in generator.choices(actions, [ACTIONS[action][0] for action in actions], k=count):
         fault = {"action": action, "moment": generator.choice(ACTIONS[action][1]), "rank": generator.randrange(workers)}
         faults.append({**fault, "after": generator.randint(1, 9), "delay": generator.uniform(0, 0.02)})
     faults[-1].update(action=generator.choice(["SIGKILL", "raise"]), moment="last step")
+    for fault in [] if ssh else faults:
+        if fault is faults[0] or generator.random() < PAUSED_SHARE:
+            fault["pause"] = generator.choice(["before", "during"]) if fault["moment"] in IN_PYTHON else "during"
     return faults
 
 
@@ -101,7 +112,7 @@ class Soak:
             (project / "cluster.yaml").write_text(
                 json.dumps(self.hosts.spec(*entries, recovery={"min_workers": self.workers}))
             )
-            threading.Thread(target=self.strike_hosts, args=(self.hosts, name, over), daemon=True).start()
+        threading.Thread(target=self.follow, args=(name, over), daemon=True).start()
         try:
             ended = self.command(project, "up", *options.split(), "train.py")
             # A killed supervisor needs the user, and so do three like failures in a row.
@@ -124,8 +135,8 @@ class Soak:
         self.check_leaks(name, project, Path(status["dir"]))
         return next(reversed(re.findall("^RESULT (.*)$", logs, re.MULTILINE)), None)
 
-    def strike_hosts(self, hosts: Hosts, name: str, over: threading.Event) -> None:
-        """Bring about each host fault that a log asks for, and mend the host once the run has moved on."""
+    def follow(self, name: str, over: threading.Event) -> None:
+        """Bring about each pause and host fault that a log asks for, and mend the host once the run has moved on."""
         run, done = self.folder / "home/runs" / name, set()
         while not over.wait(0.1):
             for log in set(run.glob("logs/attempt-*/rank-*.log")) - done:
@@ -133,8 +144,18 @@ class Soak:
                     json.loads, re.findall("^FAULT (.*})$", log.read_text(errors="replace"), re.MULTILINE)
                 ):
                     done.add(log)
-                    if fault["action"] in HOST_ACTIONS:
-                        self.strike(hosts, run, fault, over)
+                    if self.hosts and fault["action"] in HOST_ACTIONS:
+                        self.strike(self.hosts, run, fault, over)
+                    elif fault.get("pause") or fault["action"] == "pause supervisor":
+                        self.pause(run, fault)
+
+    def pause(self, run: Path, fault: Fault) -> None:
+        if (fault["action"], fault.get("pause")) == ("kill supervisor", "during"):
+            return
+        supervisor = psutil.Process(summarize(RunPaths(run)).supervisor_pid)
+        supervisor.suspend()
+        time.sleep(PAUSE)
+        supervisor.resume()
 
     def strike(self, hosts: Hosts, run: Path, fault: Fault, over: threading.Event) -> None:
         def summary() -> Summary:
@@ -229,6 +250,7 @@ def inject(soak: Soak, args: argparse.Namespace) -> None:
         print(f"run {number}: {len(soak.fired)} faults, {time.monotonic() - began:.0f} s", flush=True)
     for key in ("action", "moment"):
         print(f"by {key}:", dict(Counter(fault[key] for fault in soak.fired).most_common()))
+    print("pauses:", sum("pause" in fault or fault["action"] == "pause supervisor" for fault in soak.fired))
     print(*soak.problems, f"{len(soak.fired)} faults, {len(soak.problems)} problems", sep="\n")
 
 

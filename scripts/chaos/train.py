@@ -19,11 +19,15 @@ EPOCHS, STEPS_PER_EPOCH = PLAN["epochs"], 10
 FAULT = next((fault for fault in PLAN["faults"][ATTEMPT : ATTEMPT + 1] if fault["rank"] == RANK), None)
 
 
+def stat(pid: int) -> list[str]:
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+
+
 def ancestor(levels: int) -> int:
     """1 is the fork server, 2 the agent and 3 the supervisor of this run."""
     pid = os.getpid()
     for _ in range(levels):
-        pid = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+        pid = int(stat(pid)[1])
     return pid
 
 
@@ -57,9 +61,20 @@ ACTIONS = {
 }
 
 
+def pause_supervisor(*, wait: bool) -> None:
+    """The soak lets it go on."""
+    supervisor = ancestor(3)
+    os.kill(supervisor, signal.SIGSTOP)
+    time.sleep(0.5 if wait else 0)
+    while wait and stat(supervisor)[0] == "T":
+        time.sleep(0.1)
+
+
 def fire() -> None:
     assert FAULT
     print(f"\nFAULT {json.dumps({'attempt': ATTEMPT, **FAULT})}", flush=True)
+    if FAULT.get("pause"):
+        pause_supervisor(wait=FAULT["pause"] == "before")
     if FAULT["action"] == "kill agent":
         time.sleep(PLAN["log_delay"])  # a remote log must have come back before its agent dies
     ACTIONS.get(FAULT["action"], wait_for_ever)()  # the soak itself sees to a host's faults

@@ -36,7 +36,7 @@ def census(content: dict[str, Any], arrays: list[Any]) -> Census:
             size, nans, infinities = _count(arrays[index])
             # A mask is made infinite, but no variable is made NaN, and an optimizer begins with zeros.
             allowed = 0 if group == "optimizer" else infinities
-            found[f"{group}/{place}"] = Count(name, size, nans + infinities, allowed)
+            found[f"{group}/{place}"] = Count(f"{name} ({group})", size, nans + infinities, allowed)
     totals: dict[str, list[int]] = defaultdict(lambda: [0, 0])
     for name, value in _leaves(content.get("plain"), arrays, ""):
         size, nans, infinities = _count(value)
