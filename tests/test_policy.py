@@ -365,7 +365,7 @@ def test_hosts_that_gave_up_on_a_paused_supervisor_are_not_blamed(events, remote
     assert (run.outcome, run.failures) == ("failed", [(1, "exception")])
 
 
-@pytest.mark.parametrize(("hosts", "seconds", "later"), [("a", 15, 0), ("ab", 3, 0), ("ab", 15, 20)])
+@pytest.mark.parametrize(("hosts", "seconds", "later"), [("a", 15, 0), ("ab", 3, 0), ("ab", 15, 21)])
 def test_a_pause_excuses_only_what_it_can_have_caused(hosts, seconds, later):
     run = Replay(hosts=hosts)
     run.send("woke", seconds=seconds)

@@ -112,6 +112,8 @@ class Agent:
 
     def _relay(self, message: Message) -> None:
         self._tell_of_sigterm()  # ahead of what the same signal did to a worker
+        if message["type"] == "cleared" and self.leave_at is not None:
+            return  # the supervisor would launch here again. It takes the end of this connection for the same news.
         self.supervisor.send(message)
         if message["type"] == "checkpoint" and not self.host.shares_checkpoints:
             self.mirror.push()

@@ -10,6 +10,7 @@ from tflaunch.supervisor.turn import HOST_WAIT, JUDGING_TIME, Turn, arrange
 
 SILENCE = 10.0  # an agent waits a little longer, so that the supervisor is the one to decide
 LONG_PAUSE = SILENCE - 2.0  # the last ping may have gone out a while before it
+EXCUSE_TIME = 20.0  # an agent that has given up lets its workers run for up to 15 s more
 CONNECT_TIME = 30.0
 MAX_RETRY_PAUSE = 8.0
 TOGETHER = 0.5  # connections that break within this time broke for one reason
@@ -27,7 +28,7 @@ class HostTurn(Turn):
         state = self.state
         has_others = state.limits.hosts_are_replaced or any(host.remote for host in state.hosts.values())
         if has_others and event["seconds"] > LONG_PAUSE:
-            state.excused_until = self.now + SILENCE + 2 * JUDGING_TIME
+            state.excused_until = self.now + EXCUSE_TIME
 
     def check_hosts(self) -> None:
         for name, host in list(self.state.hosts.items()):
