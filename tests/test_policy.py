@@ -256,21 +256,6 @@ def test_a_stop_waits_for_the_checkpoint_and_a_second_does_not():
         assert (run.outcome, run.failures) == ("stopped", [])
 
 
-@pytest.mark.parametrize("chiefs_word", [{"type": "stopped", "signalled": None, "alone": True}, {"type": "done"}])
-@pytest.mark.parametrize("signalled", [None, 1])
-def test_after_a_tracked_loop_a_stop_waits_for_the_chief_to_save(signalled, chiefs_word):
-    run = Replay()
-    run.report(0, 1, phase="loop", step=7)
-    if signalled is None:
-        run.send("stop")
-    run.send("stopped", rank=1, signalled=signalled, alone=True)
-    run.wait(10)
-    assert run.state.phase == "running" and Send("a", {"type": "tell", "message": {"type": "stop"}}) in run.actions
-    run.send(**chiefs_word, rank=0)
-    run.wait(0.25)
-    assert (run.outcome, run.failures) == ((None, [(1, "killed")]) if signalled else ("stopped", []))
-
-
 def test_a_stop_does_not_wait_for_ever():
     run = Replay()
     run.report(0, 1)
@@ -306,7 +291,6 @@ EVENTS = st.one_of(
         rank=RANKS,
         signalled=st.sampled_from([None, 1]),
         host=st.just("a"),
-        alone=st.booleans(),
     ),
     st.builds(dict, type=st.just("lost"), host=st.sampled_from("ab"), reason=st.just("gone")),
     st.builds(dict, type=st.just("stop"), force=st.booleans()),

@@ -51,34 +51,36 @@ def test_only_what_blows_up_stops_checkpoints(lab):
     assert not any(position.end for position in checkpoints.scan(lab.folder() / "checkpoints"))
 
 
-def test_a_stop_after_a_tracked_loop_is_prompt_and_loses_no_step(lab):
+def test_a_stop_after_a_tracked_loop_is_prompt_and_changes_no_result(lab):
     script = lab.script(
         """
         import tflaunch
         total, state = tf.Variable(0.0), {"large": np.zeros(2**18)}
-        for step in range(tflaunch.track(total=total, state=state), 10 * (ATTEMPT + 1)):
+        for step in range(tflaunch.track(total=total, state=state), 99):
             total.assign_add(1)
             state["large"] += 1
             tflaunch.progress(loss=total)
+            if step == 9:
+                break
         total.assign(total * 2)
         state["large"] *= 2
         open(f"after-{ATTEMPT}-{RANK}", "w").close()
         time.sleep(999 if ATTEMPT < 2 else 0)
-        assert total == state["large"][0] == 60
+        assert total == state["large"][0] == 20 and step == 9
         """
     )
 
     def wait_for_the_end(attempt):
-        until(lambda: len(list(lab.project.glob(f"after-{attempt}-*"))) == 2)
+        until(lambda: len(list(lab.project.glob(f"after-{attempt}-*"))) == 2 and 8 in saved_steps(lab))
 
-    lab.run("up", "-n", 2, "--detach", "--checkpoint-every", "1h", script)
+    lab.run("up", "-n", 2, "--detach", "--checkpoint-every", "4steps", script)
     wait_for_the_end(0)
     os.kill(lab.status()["workers"][1]["pid"], signal.SIGTERM)
     wait_for_the_end(1)
     lab.run("down")
     assert not any("in time" in notice for notice in lab.status()["notices"])
     lab.run("restart")
-    assert [event["step"] for event in lab.events("resumed")] == [10, 20]
+    assert [event["step"] for event in lab.events("resumed")] == [8, 8]
     assert [(failure["rank"], failure["kind"]) for failure in lab.status()["failures"]] == [(1, "killed")]
 
 
@@ -102,3 +104,23 @@ def test_a_fit_in_a_thread_that_outlives_the_script_is_recovered(lab):
     assert [(failure["rank"], failure["kind"]) for failure in status["failures"]] == [(1, "exit"), (1, "exception")]
     assert (status["epochs"], status["total_steps"]) == (5, 20)
     assert lab.gap() < 1e-5 and status["metrics"] == lab.events("epoch")[-1]["metrics"]
+
+
+def test_a_tracked_loop_that_follows_skipped_ones_keeps_its_own_state(lab):
+    script = lab.script(
+        """
+        import tflaunch
+        for rate in (1.0, 10.0):
+            if os.path.exists(f"done-{rate}"):
+                continue
+            total = tf.Variable(0.0)
+            for step in range(tflaunch.track(total=total), 4):
+                if (rate, step, ATTEMPT) == (10.0, 2, 0):
+                    os._exit(9)
+                total.assign_add(rate)
+                tflaunch.progress()
+            print("total", float(total), file=open(f"done-{rate}", "w"))
+        """
+    )
+    lab.run("up", "-n", 1, script)
+    assert (lab.project / "done-10.0").read_text() == "total 40.0\n" and lab.status()["resumed_from"] in (5, 6)

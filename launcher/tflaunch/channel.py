@@ -113,7 +113,7 @@ class Channel:
     def _deliver(self, line: bytearray) -> None:
         try:
             message = json.loads(line)
-        except ValueError:
+        except (ValueError, RecursionError):
             return
         if isinstance(message, dict) and "type" in message and not self.closed:
             self._on_message(message)

@@ -24,7 +24,7 @@ Agent to supervisor
 Worker to supervisor, with `attempt` and `rank` added by the agent
     progress    see `Phase`
     done        the script has reached its end, with its threads and exit hooks. A run succeeds only on this word.
-    stopped     the worker left at an agreed step, or `alone` where a tracked loop takes no more steps
+    stopped     the worker left at an agreed step
     error       the script failed: `kind`, `message`, `detail`, `victim` and `retry`
     epoch, checkpoint, resumed, file, tracker, notice   copied to the journal
 

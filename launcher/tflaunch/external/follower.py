@@ -8,6 +8,7 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
+from tflaunch.clock import STALL
 from tflaunch.errors import UsageError
 from tflaunch.external import admission
 from tflaunch.external.cluster import Cluster
@@ -18,7 +19,7 @@ from tflaunch.protocol import Message
 from tflaunch.spec.config import JOIN_SECRET_VARIABLE
 from tflaunch.supervisor.connection import Context
 from tflaunch.supervisor.host_policy import SILENCE
-from tflaunch.supervisor.loop import AGENT_EXIT_TIME, PING_INTERVAL, STALL, TICK
+from tflaunch.supervisor.loop import AGENT_EXIT_TIME, PING_INTERVAL, TICK
 
 DIAL_TIME = 2.0
 DIAL_PAUSE = 0.2

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tflaunch.channel import Poller
+from tflaunch.clock import Clock
 from tflaunch.errors import UsageError
 from tflaunch.protocol import JOURNALED, REPLIES, Message
 from tflaunch.spec import placement
@@ -29,7 +30,6 @@ from tflaunch.transports import shipment, slurm
 
 TICK = 0.1
 PING_INTERVAL = 1.0
-STALL = 2.0
 AGENT_EXIT_TIME = 5.0
 
 
@@ -108,13 +108,13 @@ class Supervisor:
             self.conversation.advance()
 
     def _loop(self) -> None:
-        last, next_tick, next_ping = time.monotonic(), 0.0, 0.0
+        clock, next_tick, next_ping = Clock(), 0.0, 0.0
         sending = False
         while self.state.phase != "ended":
             self.context.poller.poll(0 if self.events or sending else TICK)
-            # Time in which this process did not run, as under SIGSTOP, must not count against the workers.
-            clock = time.monotonic()
-            self.now, last = self.now + min(clock - last, STALL), clock
+            if paused := clock.advance():
+                self.events.appendleft({"type": "woke", "seconds": paused})
+            self.now = clock.now
             if self.now >= next_ping:
                 next_ping = self.now + PING_INTERVAL
                 self.broadcast({"type": "ping"})

@@ -52,9 +52,7 @@ class _Turn(HostTurn):
         if state.stop:
             if self.now >= state.stop_deadline:
                 self.notice("the workers did not reach the end of a step in time, so the last checkpoint stands")
-                self.finish_stopping()
-            elif state.ranks[0].done_at is not None and any(rank.stopped for rank in state.ranks):
-                self.finish_stopping()
+                self.clear()
         elif all(rank.done_at is not None for rank in state.ranks):
             if all(self.now - rank.active_at > EXIT_GRACE for rank in state.ranks if not rank.exited):
                 self.notice("the script has ended, but Python did not shut down, so its workers were killed")
@@ -149,21 +147,12 @@ class _Turn(HostTurn):
         self.set_rank(index, stopped=True)
         if self.has_lost_a_host:
             return
-        awaits_chief = event.get("alone") and index != 0  # which may have steps to save
         if state.stop:
-            if not awaits_chief:
-                self.finish_stopping()
+            self.clear()
         elif event["signalled"] is None:  # an agent has lost its connection, which will show in a moment
             self.accuse(faults.host_lost(state, event["host"], "its agent lost the supervisor"), victim=True)
-        elif awaits_chief and state.phase == "running":
-            state.suspect = faults.preempted(state, event["signalled"])
-            self.ask_to_stop("signal")
         else:
             self.fail(faults.preempted(state, event["signalled"]))
-
-    def finish_stopping(self) -> None:
-        state = self.state
-        self.fail(state.suspect) if state.stop == "signal" and state.suspect else self.clear()
 
     def on_error(self, event: Message) -> None:
         if self.live:
@@ -182,7 +171,7 @@ class _Turn(HostTurn):
         elif rank.stopped:
             return
         elif state.stop and not self.has_lost_a_host:
-            self.finish_stopping()
+            self.clear()
         else:
             self.accuse(faults.exited(state, event), victim=event["code"] == 1 and is_peer_error(event.get("tail", "")))
 

@@ -78,7 +78,7 @@ class State:
     suspect: Fault | None = None
     uncleared: frozenset[str] = frozenset()
     outcome: Outcome | None = None  # how the run ends once its workers are cleared
-    stop: Literal["user", "scale", "signal"] | None = None
+    stop: Literal["user", "scale"] | None = None
     stop_deadline: float = 0.0
     excused_until: float = 0.0  # after a long pause of the supervisor, until hosts that gave up on it have shown
     next_is_restart: bool = False

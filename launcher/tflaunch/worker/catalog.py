@@ -39,6 +39,13 @@ class Claim:
     saved: Saved | None  # by an earlier attempt
     trail: weights.Trail
 
+    @property
+    def saves_first_step(self) -> bool:
+        """Nothing else would bring back the weights that this call drew, should the script skip the calls before it.
+        The rounds of a loop over one model draw none.
+        """
+        return not self.saved and self.number > 0 and (self.call["has_drawn"] or not self.call["in_loop"])
+
 
 def fetch(position: Position, blob: str, wanted: bool = True) -> bytes | None:
     """A blob, from this host's disk where it is there, else from the chief. Every worker must call."""

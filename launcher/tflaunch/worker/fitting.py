@@ -18,10 +18,10 @@ from tflaunch.worker.exact.feed import Source
 from tflaunch.worker.identity import agreement, call
 from tflaunch.worker.identity.weights import Trail
 from tflaunch.worker.patching import call_site
-from tflaunch.worker.reporter import numbers
 from tflaunch.worker.resume import FitState
 from tflaunch.worker.runtime import run
 from tflaunch.worker.stepping import Stepper, model_state
+from tflaunch.worker.values import numbers
 
 INPUT_BOUND = 0.3  # of the training time
 INPUT_BOUND_AFTER = 5.0  # seconds of waiting
@@ -115,9 +115,7 @@ class Fit:
             # Work that the script has skipped drew nothing, and Keras is about to draw the order of the rows.
             self.first_random = self.saved.get("first_random")
             snapshot.set_random_state(self.first_random)
-        # Nothing else would bring back the weights that this call drew, should the script skip the calls before it.
-        self._saves_first_step = not self.saved and self.number > 0
-        self._saves_first_step &= self.call["has_drawn"] or not self.call["in_loop"]
+        self._saves_first_step = claim.saves_first_step
         callbacks = keras.tree.flatten(getattr(arguments["callbacks"], "callbacks", arguments["callbacks"]) or [])
         self.paths = clock_paths.settle(self.number, callbacks, self.saved.content["paths"] if self.saved else None)
         logs = [log.filename for log in callbacks if isinstance(log, keras.callbacks.CSVLogger) and log.append]
@@ -151,6 +149,7 @@ class Fit:
         with run.reporter.doing("callback"):
             theirs()
         self._has_batch_hooks = any(collectives.share(own_hooks))
+        saver.saver().begin(self.number, lambda packer: {"variables": packer.variables(model_state(self.model))})
         self.state.begin()
         self._began_at = time.monotonic()
 

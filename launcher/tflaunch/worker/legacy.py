@@ -11,9 +11,9 @@ import tf_keras
 from tflaunch.worker import custom_loops, strategy
 from tflaunch.worker.identity.call import Subject
 from tflaunch.worker.patching import wrap
-from tflaunch.worker.reporter import numbers
 from tflaunch.worker.runtime import run
 from tflaunch.worker.tracking import Loop
+from tflaunch.worker.values import numbers
 
 _scopes: list[Any] = []  # a scope that is collected leaves the strategy
 

@@ -10,7 +10,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
@@ -20,12 +20,9 @@ from tflaunch.worker.values import numbers, plain
 
 LINGER = 2.0
 MAX_DETAIL = 20_000
-LOOP_PATIENCE = 2.0  # for the next step of a tracked loop, since nothing tells its end from a pause
-CHIEF_TIME = 30.0  # for the chief's last checkpoint
+LOOP_PATIENCE = 2.0, 3  # seconds and steps
 
 _exit = os._exit  # as it is before `ending` makes it give the worker's word
-
-__all__ = ["Reporter", "numbers"]
 
 
 class Reporter:
@@ -54,7 +51,7 @@ class Reporter:
         self.stop_wanted = False
         self.signalled = False
         self.has_unsaved_steps = False  # then a stop waits for the end of a step, which all workers agree on
-        self.save_loop: Callable[[], None] | None = None  # of a tracked loop, which a stop waits for only briefly
+        self.has_tracked_loop = False  # then it waits for one briefly, since the loop may have ended
 
     def start(self) -> None:
         for fd in (self._signals, self._wakeup):
@@ -162,18 +159,17 @@ class Reporter:
                 if select.select([self._socket], [], [], BEAT_INTERVAL)[0]:
                     self._obey(orders)
                 self._read_signals()
-                if self.stop_wanted and not self.has_unsaved_steps and not self._ending:
-                    self._stop_between_steps()
+                if self.stop_wanted and not self._ending and not self._expects_a_step():
+                    self.leave_stopped(self._rank if self.signalled else None)
 
-    def _stop_between_steps(self) -> None:
-        signalled = self._rank if self.signalled else None
-        if not self.save_loop:
-            self.leave_stopped(signalled)
-        if time.monotonic() - (self._stepped_at or 0.0) > LOOP_PATIENCE:
-            self.save_loop()
-            if not self._ending:
-                self._last_word("stopped", signalled=signalled, alone=True)
-                self._leave(0, CHIEF_TIME if self._rank else LINGER)
+    def _expects_a_step(self) -> bool:
+        """Nothing tells the end of a tracked loop from a pause in it.
+
+        Its last step is not saved then. A resume after that step would miss a `break`, and all that the loop assigns.
+        """
+        patience = max(LOOP_PATIENCE[0], LOOP_PATIENCE[1] * (self._step_time or 0.0))
+        is_looping = self.has_tracked_loop and time.monotonic() - (self._stepped_at or 0.0) < patience
+        return self.has_unsaved_steps or is_looping
 
     def _read_signals(self) -> None:
         with self._lock, suppress(OSError):
@@ -192,7 +188,7 @@ class Reporter:
             self._released.set()
 
     def _on_sigterm(self, number: int, frame: Any) -> None:
-        if self.has_unsaved_steps or self.save_loop:
+        if self._expects_a_step():
             self.stop_wanted = self.signalled = True
         else:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -235,9 +231,9 @@ class Reporter:
         self.report_progress()
         self.send(type, **fields)
 
-    def _leave(self, code: int, linger: float = LINGER) -> NoReturn:
+    def _leave(self, code: int) -> NoReturn:
         if self.is_worker:
-            self._released.wait(linger)  # the agent kills all at once, so that peers have nothing to report
+            self._released.wait(LINGER)  # the agent kills all at once, so that peers have nothing to report
         _exit(code)
 
 

@@ -6,7 +6,6 @@ import functools
 import threading
 import time
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,19 +15,6 @@ from tflaunch.worker import artifacts, collectives, finite, snapshot
 from tflaunch.worker.runtime import run
 from tflaunch.worker.values import numbers, words
 
-HOLD_SHARE = 0.02  # of a tracked loop's time, for keeping its latest step in memory
-HOLD_CREDIT = 2.0  # seconds, so that a short loop can keep every step
-COPY_SPEED = 2e9  # bytes a second. TensorFlow copies a variable that changes while its old value is held.
-
-
-@dataclass
-class Capture:
-    position: Position
-    content: dict[str, Any]
-    arrays: list[Any]
-    files: Any
-    cost: float
-
 
 class Saver:
     def __init__(self) -> None:
@@ -37,9 +23,6 @@ class Saver:
         self._saved_at: float | None = None
         self._saved_step = 0
         self._cost, self._made_at = 0.0, time.monotonic()
-        self._held: Capture | None = None
-        self._holding_cost = 0.0
-        self._lock = threading.RLock()  # the reporter's thread writes what is held
         self._starts: dict[int, finite.Census] = {}
         if run.is_chief:
             checkpoints.sweep(self.folder)
@@ -72,36 +55,15 @@ class Saver:
         if not run.is_chief:
             return
         self.wait()
-        with self._lock:
-            self._start_writing(_take(fit, capture, end))
+        began, packer = time.monotonic(), snapshot.Packer()
+        position = Position(run.reporter.step, fit, end, run.attempt)
+        content, files = capture(packer), artifacts.capture()
+        self._saved_step, self._saved_at = position.step, time.monotonic()
+        arguments = (position, content, packer.arrays, files, self._saved_at - began)
+        self._writer = threading.Thread(target=self._write, args=arguments, name="tflaunch-checkpoint", daemon=False)
+        self._writer.start()
         if wait:
             self.wait()
-
-    def hold(self, fit: int, capture: Any) -> None:
-        """Keep this step in memory, where that is cheap. It may be the last, and the script may then change its state."""
-        if not run.is_chief or self._holding_cost > HOLD_CREDIT + HOLD_SHARE * (time.monotonic() - self._made_at):
-            return
-        with self._lock:
-            self._replace_held(taken := _take(fit, capture, False))
-        self._holding_cost += taken.cost + sum(map(_size, taken.arrays)) / COPY_SPEED
-
-    def save_held(self) -> None:
-        with self._lock:
-            self.wait()
-            if held := self._held:
-                self._held = None
-                self._write(held)
-
-    def _replace_held(self, taken: Capture | None) -> None:
-        if self._held:
-            artifacts.release(self._held.files)
-        self._held = taken
-
-    def _start_writing(self, taken: Capture) -> None:
-        self._replace_held(None)
-        self._saved_step, self._saved_at = taken.position.step, time.monotonic()
-        self._writer = threading.Thread(target=self._write, args=[taken], name="tflaunch-checkpoint", daemon=False)
-        self._writer.start()
 
     def wait(self) -> None:
         if self._writer and self._writer.is_alive():
@@ -116,38 +78,27 @@ class Saver:
                     return {key: finite.Count(*count) for key, count in counts.items()}
         return {}
 
-    def _write(self, taken: Capture) -> None:
-        began, position, content = time.thread_time(), taken.position, taken.content
+    def _write(self, position: Position, content: Any, arrays: list[Any], files: Any, cost: float) -> None:
+        began = time.thread_time()
         try:
-            census = finite.census(content, taken.arrays)
+            census = finite.census(content, arrays)
             if name := finite.first_spoilt(census, self._starts.get(position.fit, {}), self._last_good(position.fit)):
                 run.notice(f"{name} has become NaN or infinite, so no checkpoint replaces the last good one")
                 return
             for send in run.senders:
                 send()
-            layout, parts = snapshot.to_bytes(taken.arrays)
+            layout, parts = snapshot.to_bytes(arrays)
             with checkpoints.Draft(self.folder) as draft:
-                content.update(layout=layout, arrays=draft.add(parts), files=artifacts.store(taken.files, draft))
+                content.update(layout=layout, arrays=draft.add(parts), files=artifacts.store(files, draft))
                 draft.commit(position, {**content, "census": census})
             checkpoints.prune(self.folder, run.settings.training.checkpoint_keep)
-            self._cost = taken.cost + time.thread_time() - began
+            self._cost = cost + time.thread_time() - began
             run.reporter.send("checkpoint", step=position.step, name=position.name, cost=round(self._cost, 4))
         except Exception as error:
             reason = getattr(error, "strerror", None) or f"{type(error).__name__}: {words(error)}"
             run.notice(f"cannot write a checkpoint in {self.folder}: {reason}. The last good one stands")
         finally:
-            artifacts.release(taken.files)
-
-
-def _take(fit: int, capture: Any, end: bool) -> Capture:
-    began, packer = time.monotonic(), snapshot.Packer()
-    position = Position(run.reporter.step, fit, end, run.attempt)
-    content, files = capture(packer), artifacts.capture()
-    return Capture(position, content, packer.arrays, files, time.monotonic() - began)
-
-
-def _size(array: Any) -> int:
-    return int(array.nbytes if hasattr(array, "nbytes") else array._num_elements() * array.dtype.size)
+            artifacts.release(files)
 
 
 @functools.cache

@@ -9,17 +9,21 @@ import tensorflow as tf
 
 from tflaunch.worker import artifacts, collectives, custom_loops, saver, snapshot
 from tflaunch.worker.callback_state import put_back
-from tflaunch.worker.catalog import Call, catalog, describe_call
+from tflaunch.worker.catalog import catalog
+from tflaunch.worker.identity.call import Subject
+from tflaunch.worker.patching import call_site
 from tflaunch.worker.runtime import run
 from tflaunch.worker.values import scalars
 
 
 class Loop:
-    def __init__(self, call: Call) -> None:
+    def __init__(self, subject: Subject) -> None:
         custom_loops.reports_itself = True
-        self.call, self.objects, self.count = call, dict[str, Any](), 0
-        collectives.meet(f"a tracked loop ({call['site']})")
-        self.number, self.saved = catalog().claim(call)
+        self.objects, self.count = dict[str, Any](), 0
+        collectives.meet(f"a tracked loop ({call_site()})")
+        claim = catalog().claim(subject)
+        self.number, self.call, self.saved, self._trail = claim.number, claim.call, claim.saved, claim.trail
+        self._is_first = claim.saves_first_step
         artifacts.begin_fit(self.number, self.saved)
 
     def restore(self, objects: dict[str, Any]) -> None:
@@ -59,12 +63,11 @@ class Loop:
 
     def pause(self, logs: Any, *, epoch_end: bool, end: bool = False) -> None:
         """A point that all workers pass, at which the tracked objects describe the loop whole."""
+        self._trail.note()
         votes = collectives.meet("a point of a tracked loop", saver.stop_vote())
-        if saver.is_sound(logs):
-            if end or any(votes) or saver.saver().is_due(epoch_end=epoch_end):
-                saver.saver().save(self.number, self._capture, end=end, wait=end)
-            elif not epoch_end:
-                saver.saver().hold(self.number, self._capture)
+        is_first, self._is_first = self._is_first, False
+        if (is_first or end or any(votes) or saver.saver().is_due(epoch_end=epoch_end)) and saver.is_sound(logs):
+            saver.saver().save(self.number, self._capture, end=end, wait=is_first or end)
         if any(votes):
             saver.leave(votes)
 
@@ -96,7 +99,7 @@ def track(objects: dict[str, Any]) -> int:
             if len(models) != 1:
                 raise ValueError(f"tflaunch.track needs the variables of {name}: call {name}.build(variables) first")
             value.build(models[0].trainable_variables)
-    _loop = Loop(describe_call("loop"))
+    _loop = Loop(Subject("loop", objects, own_data=run.settings.training.input == "own"))
     _loop.restore(objects)
     return _loop.count
 
@@ -108,5 +111,8 @@ def progress(metrics: dict[str, Any]) -> None:
     run.reporter.enter("loop")
     if _loop:
         _loop.count += 1
-        run.reporter.save_loop = saver.saver().save_held
+        run.reporter.has_tracked_loop = True
+        # A stop that is agreed on here must wait for its checkpoint, however long that takes.
+        outer, run.reporter.has_unsaved_steps = run.reporter.has_unsaved_steps, True
         _loop.pause(logs, epoch_end=False)
+        run.reporter.has_unsaved_steps = outer

@@ -38,7 +38,7 @@ def _sample(variable: Any) -> int:
 
 
 def describe(variables: list[Any], trained: set[int]) -> tuple[dict[str, str], bool]:
-    """Digests of all values, and of those that are not as their initializer drew them. And whether any still is."""
+    """Digests of all values, and of those that are not as their initializer drew them. And whether any may be."""
     values = [checksum(snapshot.backing(variable).read_value()) for variable in variables]
     drawn = [getattr(variable, "_tflaunch_drawn", None) == _sample(variable) for variable in variables]
     given = [(id(v) in trained, value) for v, value, fresh in zip(variables, values, drawn, strict=True) if not fresh]
@@ -47,7 +47,8 @@ def describe(variables: list[Any], trained: set[int]) -> tuple[dict[str, str], b
         "weights": digest([value for is_trained, value in given if is_trained]),
         "state": digest([value for is_trained, value in given if not is_trained]),
     }
-    return parts, not variables or any(drawn)
+    # Only Keras 3's variables are watched as they are made.
+    return parts, not variables or any(drawn) or any(isinstance(variable, tf.Variable) for variable in variables)
 
 
 def mark(variables: list[Any]) -> str:
