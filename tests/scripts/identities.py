@@ -3,6 +3,7 @@
 Every case is made three times: twice alike, with other layers and functions made in between, and once changed.
 """
 
+import argparse
 import functools
 import os
 import tempfile
@@ -98,12 +99,32 @@ class Anneal(keras.callbacks.Callback):
 
 
 class Files(keras.utils.PyDataset):
-    def __init__(self, folder):
+    def __init__(self, options):
         super().__init__()
-        self.folder = folder
+        self.options = options
 
     def __getitem__(self, index):
-        return np.loadtxt(f"{self.folder}/{index}.txt"), Y
+        return np.loadtxt(f"{self.options.data_dir}/{index}.txt"), Y
+
+
+class Count(keras.metrics.Metric):
+    def __init__(self, scale):
+        super().__init__()
+        self.scale, self.total = scale, self.add_variable((), "zeros")
+        self.total.assign(time.time() % 1)  # as an earlier `evaluate` would leave it
+
+    def result(self):
+        return self.scale * self.total
+
+
+def options(n):
+    data, output = written("rows/0.txt", f"{n}"), written("output/log", str(time.time()))
+    return argparse.Namespace(data_dir=os.path.dirname(data), output_dir=os.path.dirname(output))
+
+
+def mapped(n):
+    np.save("mapped.npy", X + n)
+    return np.load("mapped.npy", mmap_mode="r")
 
 
 def weighted(y_true, y_pred, weight):
@@ -149,6 +170,7 @@ CASES = {
     "callbacks": [lambda n: {"callbacks": [keras.callbacks.EarlyStopping(patience=n)]}],
     "extras": [
         lambda n: {"model": net(Scale(n))},
+        lambda n: {"model": net(metrics=[Count(n)])},
         lambda n: {"model": net(optimizer=keras.optimizers.SGD(Decay(0.1 + n)))},
         lambda n: {"model": net(loss=lambda y_true, y_pred: weighted(y_true, y_pred, n))},
         lambda n: {"callbacks": [Anneal(n), keras.callbacks.TensorBoard(f"logs/{time.time_ns()}")]},
@@ -159,6 +181,7 @@ CASES = {
     "data": [
         lambda n: {"x": one_changed(n)},
         lambda n: {"y": pd.DataFrame({"a": Y[:, 0] + n, "b": list("abcdefghij")})},
+        lambda n: {"x": mapped(n)},
         lambda n: {"validation_data": (X, Y + n)},
         lambda n: {"sample_weight": [n] * 100},
         lambda n: {"x": Dataset.from_tensor_slices((X + n, Y)).batch(2)},
@@ -169,7 +192,7 @@ CASES = {
         lambda n: {"x": tf.data.TFRecordDataset([written(f"{temporary_folder()}/a.tfrecord", f"{n}")]).batch(2)},
         lambda n: {"x": Dataset.list_files(written("a.txt", f"{n}")).interleave(tf.data.TextLineDataset)},
         lambda n: {"x": read_from(os.path.dirname(written("images/a", f"{n}")))},
-        lambda n: {"x": Files(os.path.dirname(written("rows/0.txt", f"{n}")))},
+        lambda n: {"x": Files(options(n))},
         lambda n: {"x": lines(written("b.txt", f"{n}"))},
         lambda n: {"x": from_generator(written("c.txt", f"{n}"))},
         lambda n: {"x": (row for row in X + n)},

@@ -77,6 +77,8 @@ class Fit:
                     history = original(self.model, **self.arguments)
             finally:
                 _fits.pop()
+                if self._trail:
+                    self._trail.close()
                 run.reporter.has_unsaved_steps = unsaved
                 saver.saver().wait()
                 if self.saved:

@@ -13,7 +13,6 @@ from keras.src.saving import saving_lib
 from tflaunch.worker import appended_logs, artifacts, custom_loops, fitting, side_effects, strategy
 from tflaunch.worker.exact.plain_variables import localize
 from tflaunch.worker.identity import weights
-from tflaunch.worker.identity.weights import Trail
 from tflaunch.worker.patching import wrap, wrap_overrides, wrap_tensorflow
 from tflaunch.worker.runtime import run
 
@@ -44,8 +43,7 @@ def _save(in_place: bool, original: Any, model: Any, filepath: Any, *args: Any, 
         nested = side_effects.is_writing()
         side_effects.write_once(path, lambda target: original(model, target, *args, **kwargs), in_place=in_place)
     if not nested:
-        if Trail.latest:
-            Trail.latest.note()
+        weights.note_save()
         if fitting.active() and not in_place:
             artifacts.track(path, "model")
         artifacts.announce(path)

@@ -21,14 +21,17 @@ import tensorflow as tf
 from tensorflow.python.data.ops.structured_function import StructuredFunctionWrapper
 from tensorflow.python.ops import script_ops
 
-from tflaunch.worker.identity.description import Description, digest
+from tflaunch.worker.identity.description import READ_BYTES, Description, digest
 from tflaunch.worker.runtime import run
 
-READ_BYTES, READ_FILES = 2**28, 2000  # files beyond these are known by their size and time
+READ_FILES = 2000  # beyond these, or READ_BYTES, files are known by their size and time
 MAX_LISTED = 200_000  # files of one folder or pattern
 _TRIED = 64  # strings of an array. If none names a file, it holds text.
 _SEEDS = ("_seed", "_seed2", "seed", "seed2")
 _NOT_DATA = {"_variant_tensor_attr", "_graph_attr", "_options_attr", "_name", "_func", "_filename"}
+_OUTPUT = re.compile(
+    r"(?i)(^|[_\[])(logs?|logdir|save|checkpoints?|ckpt|export|results?|cache|out(put)?_?(dir|folder|path)|out(put)?$)(\b|_)"
+)
 _OPENS = {"ReadFile", "MatchingFiles", "PyFunc", "PyFuncStateless", "EagerPyFunc"}
 
 
@@ -43,6 +46,11 @@ class Data(Description):
         self.is_unseen = self._opens and not (files or self._has_arrays)
         self.digest = digest([list(self.settings.values()), list(self.extras.values()), list(_stamps(files))])
 
+    def describe(self, key: str, value: Any, extra: bool) -> str | None:
+        # An input that is handed all of the script's options also holds the places that the run writes to.
+        is_output = isinstance(value, str | os.PathLike) and _OUTPUT.search(key.rpartition(".")[2])
+        return None if is_output else super().describe(key, value, extra)
+
     def text(self, value: str, extra: bool) -> str | None:
         self._names[value] = None
         return _moving_folders().sub(".", value)
@@ -52,13 +60,8 @@ class Data(Description):
         self._names.update(dict.fromkeys(texts))
 
     def array(self, value: Any) -> str:
-        if (
-            (filename := getattr(value, "filename", None))
-            and isinstance(value, np.memmap)
-            and value.nbytes > READ_BYTES
-        ):
-            self._names[os.fspath(filename)] = None
-            value = value[:: max(1, value.nbytes // READ_BYTES * 16)]
+        if isinstance(value, np.memmap) and value.filename:
+            self._names[os.fspath(value.filename)] = None
         if getattr(value, "dtype", None) is tf.variant or getattr(value, "dtype", None) is tf.resource:
             return "a handle"
         array = np.asarray(value._numpy() if hasattr(value, "_numpy") else value)
@@ -68,7 +71,7 @@ class Data(Description):
             if len(texts) <= _TRIED or any(len(text) < 4096 and os.path.isfile(text) for text in tried):
                 return digest([[self.text(text, False) for text in texts], array.shape, *self._others(array)])
         self._has_arrays |= array.size > 4  # fewer are a shape or a mean
-        return super().array(array)
+        return super().array(value)
 
     def _others(self, array: Any) -> list[str]:
         rest = [item for item in array.flat if not isinstance(item, str | bytes)]
@@ -91,7 +94,9 @@ class Data(Description):
             members = {"code": value.gi_code.co_code.hex(), **scope, **frame.f_locals}
         elif type(value).__module__.startswith("h5py") and hasattr(value, "file"):
             members = {"file": value.file.filename, "name": value.name}
-        elif hasattr(type(value), "__getitem__") and hasattr(value, "__dict__") and not tf.is_tensor(value):
+        elif (
+            {"__getitem__", "__iter__"} & {*dir(type(value))} and hasattr(value, "__dict__") and not tf.is_tensor(value)
+        ):
             self._opens = True  # a PyDataset or its like, whose class may be a library's
             members = {name: member for name, member in vars(value).items() if not name.startswith("_")}
         elif hasattr(type(value), "__next__"):  # what it will yield can be seen only where it can be pickled

@@ -32,6 +32,7 @@ from tflaunch.worker.patching import is_user_file
 from tflaunch.worker.runtime import run
 
 CODE, GLOBAL = "<code>", "<global>"  # in a key
+READ_BYTES = 2**28  # from disk, for one description
 
 _DEPTH = 24
 _LONG = 32  # items, beyond which a container is summed up
@@ -53,7 +54,7 @@ def digest(value: Any) -> str:
 
 
 def checksum(array: Any) -> int:
-    """Of all of an array's values, a block at a time, so that one which is mapped from disk is not copied whole."""
+    """Of all of an array's values, a block at a time, so that it is not copied whole."""
     array = np.asarray(array._numpy() if hasattr(array, "_numpy") else array)
     if array.dtype.hasobject:
         plain = (item if isinstance(item, str | bytes | int | float) else _inner(item) for item in array.flat)
@@ -147,7 +148,8 @@ class Description:
             return None
         self._seen[id(value)] = value
         if snapshot.is_variable(value):
-            return self.array(snapshot.backing(value).read_value())
+            is_metric = value.synchronization in ("on_read", tf.VariableSynchronization.ON_READ)
+            return None if is_metric else self.array(snapshot.backing(value).read_value())
         if isinstance(value, np.ndarray | tf.__internal__.EagerTensor) or hasattr(type(value), "to_numpy"):
             return self.array(value)
         if is_layer(value):
@@ -172,6 +174,8 @@ class Description:
         """The texts in a function's code. Its digest covers them."""
 
     def array(self, value: Any) -> str:
+        if isinstance(value, np.memmap) and value.nbytes > READ_BYTES:
+            value = value[:: value.nbytes // _BLOCK]
         array = np.asarray(value._numpy() if hasattr(value, "_numpy") else value)
         if array.size == 1 and array.dtype.kind in "biuf":
             return repr(array.item())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import weakref
 import zlib
 from collections import defaultdict
 from contextlib import suppress
@@ -18,6 +19,8 @@ from tflaunch.worker.runtime import run
 
 _SAMPLE = 1024  # values of a variable
 _MARKED = 8  # variables
+
+_open: weakref.WeakSet[Trail] = weakref.WeakSet()
 
 
 def install() -> None:
@@ -64,18 +67,25 @@ class Trail:
     Each worker keeps the trail on its host, because each host has its own copy of the script's files.
     """
 
-    latest: Trail | None = None
-
     def __init__(self, call: str, start: str, variables: Any) -> None:
         """`variables()` gives those of the call, which may be built later."""
         self._call, self._variables, self._marks = call, variables, {start}
-        Trail.latest = self
+        _open.add(self)
 
     def note(self) -> None:
         if (found := mark(self._variables())) not in self._marks:
             self._marks.add(found)
             with suppress(OSError):
                 os.write(_trail_file(), f"{found} {self._call}\n".encode())
+
+    def close(self) -> None:
+        _open.discard(self)
+
+
+def note_save() -> None:
+    """The script saves a model, perhaps in mid-epoch or with its averages swapped in."""
+    for trail in list(_open):
+        trail.note()
 
 
 @functools.cache
