@@ -21,7 +21,7 @@ import tensorflow as tf
 from tensorflow.python.data.ops.structured_function import StructuredFunctionWrapper
 from tensorflow.python.ops import script_ops
 
-from tflaunch.worker.identity.description import READ_BYTES, Description, digest
+from tflaunch.worker.identity.description import READ_BYTES, Description, digest, read_globals
 from tflaunch.worker.runtime import run
 
 READ_FILES = 2000  # beyond these, or READ_BYTES, files are known by their size and time
@@ -89,7 +89,7 @@ class Data(Description):
         elif hasattr(value, "tocsr"):
             members = {name: getattr(value.tocsr(), name) for name in ("data", "indices", "indptr")}
         elif isinstance(value, types.GeneratorType) and (frame := value.gi_frame):
-            scope = {name: frame.f_globals[name] for name in value.gi_code.co_names if name in frame.f_globals}
+            scope = read_globals(value.gi_code, frame.f_globals)
             self.constants(key, [text for text in value.gi_code.co_consts if isinstance(text, str)])
             members = {"code": value.gi_code.co_code.hex(), **scope, **frame.f_locals}
         elif type(value).__module__.startswith("h5py") and hasattr(value, "file"):

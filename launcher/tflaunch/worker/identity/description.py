@@ -244,9 +244,9 @@ class Description:
         if _is_users(function):
             (self.extras if extra else self.settings)[f"{key}.{CODE}"] = code
             self.constants(key, texts)
-            scope = function.__globals__
-            reached += [(name, f"{key}.{GLOBAL}.{name}", scope[name]) for name in names if name in scope]
-        written = _written(function.__code__)
+            scope = read_globals(function.__code__, function.__globals__)
+            reached += [(name, f"{key}.{GLOBAL}.{name}", value) for name, value in scope.items()]
+        written = _names(function.__code__, "STORE_GLOBAL", "STORE_DEREF")
         for name, path, value in reached:
             # What the function itself counts up or collects in is state, and no setting.
             if name not in written and not (isinstance(value, list | dict | set) and _GROWS & {*names}):
@@ -260,10 +260,13 @@ def _is_clock_reading(value: float) -> bool:
     return round(value, 4) != value and any(max(10.0, clock() - age) <= value <= clock() for clock in clocks)
 
 
+def read_globals(code: types.CodeType, scope: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: scope[name] for name in _names(code, "LOAD_GLOBAL") if name in scope}
+
+
 @functools.cache
-def _written(code: types.CodeType) -> set[str]:
-    stores = ("STORE_GLOBAL", "STORE_DEREF")
-    return {step.argval for part in _codes(code) for step in dis.get_instructions(part) if step.opname in stores}
+def _names(code: types.CodeType, *operations: str) -> list[str]:
+    return [step.argval for part in _codes(code) for step in dis.get_instructions(part) if step.opname in operations]
 
 
 def _cleaned(config: Any) -> Any:
