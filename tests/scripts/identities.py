@@ -20,7 +20,7 @@ from tflaunch.worker.identity import call, matching
 X = np.arange(40, dtype="float32").reshape(10, 4)
 Y = X[:, :1]
 Dataset = tf.data.Dataset
-FOLDERS = []
+KEPT = []
 
 
 def net(*middle, optimizer="sgd", loss="mse", **compiled):
@@ -44,8 +44,8 @@ def written(name, text):
 
 
 def temporary_folder():
-    FOLDERS.append(tempfile.TemporaryDirectory())
-    return FOLDERS[-1].name
+    KEPT.append(tempfile.TemporaryDirectory())
+    return KEPT[-1].name
 
 
 def loaded(value):
@@ -75,9 +75,11 @@ class Scale(layers.Layer):
     def __init__(self, factor):
         super().__init__()
         self.factor, self.made, self.rank, self.log = factor, time.time(), os.urandom(4), f"logs/{time.time_ns()}"
+        KEPT.append(self)  # so that the next one has another address
+        self.ids, self.second = ({id(self)}, {id(self): 1}, [id(self)] * 40, object.__repr__(self)), int(time.time())
 
     def call(self, x):
-        assert self.made and self.rank and self.log
+        assert self.made and self.rank and self.log and self.ids and self.second
         return x * self.factor
 
 

@@ -12,6 +12,7 @@ import enum
 import functools
 import hashlib
 import inspect
+import itertools
 import json
 import os
 import re
@@ -46,7 +47,7 @@ _OF_THE_PROCESS = re.compile(r"(?i)(^|_)(rank|attempt|pid|chief|verbose|debug|ta
 _NOT_TRAINING = ("on_train_end", "on_predict", "predict_step", "get_config", "from_config")
 _GROWS = {"append", "extend", "add", "update", "setdefault", "pop"}
 _PATH = re.compile(r"/|\.[A-Za-z][A-Za-z0-9]{0,4}$")
-_CLOCK = re.compile(r"[0-9](?:[_.:T -]?[0-9]){5,}")
+_CLOCK = re.compile(r"0x[0-9a-f]{6,}|[0-9](?:[_.:T -]?[0-9]){5,}")
 
 
 def digest(value: Any) -> str:
@@ -136,7 +137,7 @@ class Description:
             value = value.item()
         if isinstance(value, str | bytes | os.PathLike):
             return self.text(os.fsdecode(value), extra)
-        if isinstance(value, float) and _is_clock_reading(value):
+        if _is_clock_reading(value) or (extra and _is_address(value)):
             return None
         if value is None or isinstance(value, int | float | complex | enum.Enum | range | tf.DType | np.dtype):
             return repr(value)
@@ -222,6 +223,8 @@ class Description:
         return False
 
     def _container(self, key: str, value: Any, extra: bool) -> str:
+        if extra and any(map(_is_address, itertools.islice(value, 1))):
+            return "addresses"
         if isinstance(value, set | frozenset):
             value = sorted(item for item in map(repr, value) if " at 0x" not in item)
         if len(value) > _LONG and not isinstance(value, Mapping):
@@ -254,10 +257,18 @@ class Description:
         return function.__name__
 
 
-def _is_clock_reading(value: float) -> bool:
+def _is_address(value: Any) -> bool:
+    """What `id` gives, or a clock in milliseconds or finer. No count or size is this large."""
+    return type(value) is int and value >= 2**40
+
+
+def _is_clock_reading(value: Any) -> bool:
     """A monotonic clock starts near zero, where settings lie too. But those have few digits."""
+    if not isinstance(value, int | float) or value < 10:
+        return False
     clocks, age = (time.time, time.monotonic, time.perf_counter), time.monotonic() - run.began
-    return round(value, 4) != value and any(max(10.0, clock() - age) <= value <= clock() for clock in clocks)
+    is_odd = value > 1e9 or round(value, 4) != value
+    return is_odd and any(clock() - age - 1 <= value <= clock() for clock in clocks)
 
 
 def read_globals(code: types.CodeType, scope: Mapping[str, Any]) -> dict[str, Any]:
