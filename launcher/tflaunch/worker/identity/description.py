@@ -12,7 +12,6 @@ import enum
 import functools
 import hashlib
 import inspect
-import itertools
 import json
 import os
 import re
@@ -31,6 +30,7 @@ import tensorflow as tf
 from tflaunch.worker import snapshot
 from tflaunch.worker.patching import is_user_file
 from tflaunch.worker.runtime import run
+from tflaunch.worker.warm import FRAMEWORKS
 
 CODE, GLOBAL = "<code>", "<global>"  # in a key
 READ_BYTES = 2**28  # from disk, for one description
@@ -73,7 +73,12 @@ def _inner(item: Any) -> Any:
 
 def user_classes(cls: type) -> list[type]:
     files = ((base, getattr(sys.modules.get(base.__module__), "__file__", None)) for base in cls.__mro__)
-    return [base for base, file in files if file and is_user_file(file)]
+    return [base for base, file in files if file and _is_users_code(base.__module__, file)]
+
+
+def _is_users_code(module: str | None, file: str) -> bool:
+    """A framework is a library wherever it is installed, as with `pip install --target`."""
+    return is_user_file(file) and (module or "").partition(".")[0] not in FRAMEWORKS
 
 
 def is_layer(value: Any) -> bool:
@@ -82,7 +87,7 @@ def is_layer(value: Any) -> bool:
 
 def _is_users(value: Any) -> bool:
     if isinstance(value, types.FunctionType):
-        return is_user_file(value.__code__.co_filename)
+        return _is_users_code(value.__globals__.get("__name__"), value.__code__.co_filename)
     return isinstance(value, functools.partial | types.MethodType) or bool(user_classes(type(value)))
 
 
@@ -137,7 +142,7 @@ class Description:
             value = value.item()
         if isinstance(value, str | bytes | os.PathLike):
             return self.text(os.fsdecode(value), extra)
-        if _is_clock_reading(value) or (extra and _is_address(value)):
+        if _is_clock_reading(value) or (extra and self._is_address(value)):
             return None
         if value is None or isinstance(value, int | float | complex | enum.Enum | range | tf.DType | np.dtype):
             return repr(value)
@@ -222,8 +227,12 @@ class Description:
             return True
         return False
 
+    def _is_address(self, value: Any) -> bool:
+        """What `id` gives, or a clock in milliseconds or finer. No count or size is that large."""
+        return type(value) is int and (value in self._seen or value >= 2**40)
+
     def _container(self, key: str, value: Any, extra: bool) -> str:
-        if extra and any(map(_is_address, itertools.islice(value, 1))):
+        if extra and any(map(self._is_address, value)):
             return "addresses"
         if isinstance(value, set | frozenset):
             value = sorted(item for item in map(repr, value) if " at 0x" not in item)
@@ -255,11 +264,6 @@ class Description:
             if name not in written and not (isinstance(value, list | dict | set) and _GROWS & {*names}):
                 self.add_named(path, name, value)
         return function.__name__
-
-
-def _is_address(value: Any) -> bool:
-    """What `id` gives, or a clock in milliseconds or finer. No count or size is this large."""
-    return type(value) is int and value >= 2**40
 
 
 def _is_clock_reading(value: Any) -> bool:
