@@ -88,23 +88,22 @@ class Fit:
             artifacts.hand_out()
             return history
 
+    def _subject(self) -> call.Subject:
+        """The call as the script made it. A shard is known by the whole that it was taken from."""
+        x, own = inputs.resolve(self.arguments["x"], may_shard=False)
+        validation, _ = inputs.resolve(self.arguments["validation_data"], may_shard=False)
+        given = {**self.arguments, "x": x, "validation_data": validation}
+        return call.Subject("fit", {"model": self.model}, given, own_data=own)
+
     def _prepare(self) -> None:
-        arguments = self.arguments
-        given, data = (
-            dict(arguments),
-            guard.fingerprint_data(arguments["x"], arguments["y"], arguments["sample_weight"]),
-        )
+        arguments, subject = self.arguments, self._subject()
+        data = guard.fingerprint_data(arguments["x"], arguments["y"], arguments["sample_weight"])
         arguments["x"], own = inputs.resolve(arguments["x"], may_shard=True)
         arguments["validation_data"], own_validation = inputs.resolve(arguments["validation_data"], may_shard=True)
         self._own = [own, own_validation]
         self._data_fingerprints = collectives.meet(f"fit ({call_site()})", None if own else data)
         if run.world > 1 and not run.settings.training.guard:
             run.notice("--no-guard: nothing checks that the workers have the same data, settings and weights")
-        # A shard is known by the whole that it was taken from.
-        (given["x"], own), (given["validation_data"], _) = (
-            inputs.resolve(given[name], may_shard=False) for name in ("x", "validation_data")
-        )
-        subject = call.Subject("fit", {"model": self.model}, given, own_data=own)
         if _fits:
             agreement.compare(subject, call.settings(subject), {"epochs": arguments["epochs"]})
             return

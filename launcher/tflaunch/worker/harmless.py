@@ -40,7 +40,7 @@ def install() -> None:
         for name in names:
             _guard(owner, name, 2)
     for owner, name in ((os, "mkdir"), (os, "makedirs"), (Path, "mkdir")):
-        _wrap(owner, name, _make_folder)
+        wrap(owner, name, _make_folder)
     after_import("tensorflow", _guard_tensorflow)
 
 
@@ -51,15 +51,8 @@ def _guard_tensorflow() -> None:
         _guard(native, name, count)
 
 
-def _wrap(owner: Any, name: str, replacement: Any) -> None:
-    original = getattr(owner, name)
-    wrap(owner, name, replacement)
-    if original in os.supports_dir_fd:
-        os.supports_dir_fd.add(getattr(owner, name))
-
-
 def _guard(owner: Any, name: str, count: int) -> None:
-    _wrap(owner, name, partial(_destroy, count))
+    wrap(owner, name, partial(_destroy, count))
 
 
 def _paths(function: Any, count: int, args: Any, kwargs: Any) -> list[Path]:

@@ -31,6 +31,8 @@ def wrap(owner: Any, name: str, replacement: Replacement) -> None:
     if not is_user_file(getattr(getattr(original, "__code__", None), "co_filename", "<builtin>")):
         wrapper.autograph_info__ = None  # type: ignore[attr-defined]
     setattr(owner, name, wrapper)
+    if owner is os and original in os.supports_dir_fd:  # callers look a function up there
+        os.supports_dir_fd.add(wrapper)
 
 
 def wrap_tensorflow(namespace: str, name: str, replacement: Replacement) -> None:

@@ -83,10 +83,7 @@ def _tolerate(module: Any, name: str, action: str, error: type[OSError]) -> None
                         file.write(me + "\n")
             return result
 
-    original = getattr(module, name)
     wrap(module, name, tolerant)
-    if original in os.supports_dir_fd:
-        os.supports_dir_fd.add(getattr(module, name))
 
 
 @contextmanager

@@ -21,7 +21,7 @@ import tensorflow as tf
 from tensorflow.python.data.ops.structured_function import StructuredFunctionWrapper
 from tensorflow.python.ops import script_ops
 
-from tflaunch.worker.identity.description import READ_BYTES, Description, digest, read_globals
+from tflaunch.worker.identity.description import READ_BYTES, Description, as_array, digest, read_globals
 from tflaunch.worker.runtime import run
 
 READ_FILES = 2000  # beyond these, or READ_BYTES, files are known by their size and time
@@ -64,7 +64,7 @@ class Data(Description):
             self._names[os.fspath(value.filename)] = None
         if getattr(value, "dtype", None) is tf.variant or getattr(value, "dtype", None) is tf.resource:
             return "a handle"
-        array = np.asarray(value._numpy() if hasattr(value, "_numpy") else value)
+        array = as_array(value)
         if array.dtype.kind in "OSU":
             texts = [os.fsdecode(item) for item in array.flat if isinstance(item, str | bytes)]
             tried = texts[: _TRIED // 2] + texts[:: len(texts) // _TRIED * 2 + 1]
@@ -87,7 +87,8 @@ class Data(Description):
         elif isinstance(value, tf.RaggedTensor | tf.SparseTensor):
             members = {"parts": tf.nest.flatten(value, expand_composites=True)}
         elif hasattr(value, "tocsr"):
-            members = {name: getattr(value.tocsr(), name) for name in ("data", "indices", "indptr")}
+            matrix = value.tocsr()
+            members = {name: getattr(matrix, name) for name in ("data", "indices", "indptr")}
         elif isinstance(value, types.GeneratorType) and (frame := value.gi_frame):
             scope = read_globals(value.gi_code, frame.f_globals)
             self.constants(key, [text for text in value.gi_code.co_consts if isinstance(text, str)])

@@ -54,9 +54,14 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
+def as_array(value: Any) -> Any:
+    """A tensor's values are not copied."""
+    return np.asarray(value._numpy() if hasattr(value, "_numpy") else value)
+
+
 def checksum(array: Any) -> int:
     """Of all of an array's values, a block at a time, so that it is not copied whole."""
-    array = np.asarray(array._numpy() if hasattr(array, "_numpy") else array)
+    array = as_array(array)
     if array.dtype.hasobject:
         plain = (item if isinstance(item, str | bytes | int | float) else _inner(item) for item in array.flat)
         return zlib.crc32(repr(list(plain)).encode(errors="replace"))
@@ -182,7 +187,7 @@ class Description:
     def array(self, value: Any) -> str:
         if isinstance(value, np.memmap) and value.nbytes > READ_BYTES:
             value = value[:: value.nbytes // _BLOCK]
-        array = np.asarray(value._numpy() if hasattr(value, "_numpy") else value)
+        array = as_array(value)
         if array.size == 1 and array.dtype.kind in "biuf":
             return repr(array.item())
         return f"an array {array.shape} with the checksum {checksum(array):08x}"

@@ -9,6 +9,9 @@ from typing import Any
 Call = dict[str, Any]  # as `call.describe` makes it
 
 SETTINGS = {"model", "optimizer", "loss", "arguments", "callbacks"}
+# What may differ where a script has loaded its own weights, and where it has loaded its whole model.
+_WITH_OWN_WEIGHTS = {"weights", "state", "seeds", "epochs"}
+_WITH_OWN_MODEL = {"model", "optimizer", "loss", "extras"}
 _WORDS = {
     "model": "model",
     "optimizer": "optimizer",
@@ -41,7 +44,6 @@ class Candidate:
 class Choice:
     candidate: Candidate | None = None
     call: Call | None = None  # what later checkpoints know the call by
-    own_weights: bool = False  # whether the script has loaded weights that it saved during this call
     edited: bool = False  # whether the user's settings replace the checkpoint's
     notice: str | None = None
 
@@ -51,11 +53,15 @@ def choose(call: Call, candidates: Sequence[Candidate], trails: set[str], has_li
     near = [one for one in candidates if _same_lines(one.call, call, has_line)]
     fitting = []
     for one in near:
-        own = _has_own_weights(one, call, candidates, trails)
         if "parts" not in one.call:
             if _fits_without_parts(one, call, near):
-                fitting.append((one.call["data"] != call["data"], one, own))
-        elif (one.call["item"] == call["item"] or (own and not one.finished)) and _fits(one, call, own):
+                fitting.append((one.call["data"] != call["data"], one, False))
+            continue
+        same_item = one.call["item"] == call["item"]
+        if one.finished and not same_item:
+            continue
+        own = _has_own_weights(one, call, candidates, trails)
+        if (same_item or own) and _fits(one, call, own):
             fitting.append((len(differences(one, call)) + (one.call["parts"] != call["parts"]), one, own))
     if not fitting:
         return Choice(notice=_why_not(call, near) if candidates else None)
@@ -87,9 +93,9 @@ def _fits(one: Candidate, call: Call, own: bool) -> bool:
     if _has_passed(one, call):
         return False
     if own and (is_certain or not one.finished):
-        left -= {"weights", "state", "seeds", "epochs"}
+        left -= _WITH_OWN_WEIGHTS
         if is_certain and not _is_edited(one, call):  # a whole model was loaded, as callbacks had changed it
-            left -= {"model", "optimizer", "loss", "extras"}
+            left -= _WITH_OWN_MODEL
     if one.by_user and call["initial_epoch"] == one.call["initial_epoch"] and call["epochs"] > one.call["epochs"]:
         left -= {"epochs", "optimizer", "callbacks", "extras"} if is_certain and not one.stopped else {"epochs"}
     if one.finished:
@@ -132,19 +138,18 @@ def _same_lines(saved: Call, call: Call, has_line: Callable[[int], bool]) -> boo
 
 def _has_own_weights(one: Candidate, call: Call, candidates: Sequence[Candidate], trails: set[str]) -> bool:
     """Also those of a later stage of the script. But the next round of a loop begins with them by right."""
-    if "parts" not in one.call:
-        return False
     later = [other.call for other in candidates if other.fit > one.fit and "parts" in other.call]
     rounds = [other for other in later if other["site"] == one.call["site"]]
     if any(other["parts"]["start"] == call["parts"]["start"] for other in rounds):
         return False
-    return any(other["id"] in trails for other in (one.call, *later) if other not in rounds)
+    stages = [other for other in later if other["site"] != one.call["site"]]
+    return any(other["id"] in trails for other in (one.call, *stages))
 
 
 def _take(one: Candidate, call: Call, own: bool) -> Choice:
-    changed = differences(one, call) - ({"weights", "state", "seeds", "epochs"} if own else set())
+    changed = differences(one, call) - (_WITH_OWN_WEIGHTS if own else set())
     if own and not _is_edited(one, call):
-        changed -= {"model", "optimizer", "loss", "extras"}
+        changed -= _WITH_OWN_MODEL
     edited = _is_edited(one, call) or (one.by_user and bool(changed & {*SETTINGS, "epochs"}))
     known = {**call, "id": one.call.get("id", call["id"]), "initial_epoch": one.call["initial_epoch"]}
     if not edited:
@@ -163,7 +168,7 @@ def _take(one: Candidate, call: Call, own: bool) -> Choice:
             f"the call at {call['site']} differs from its checkpoint in its {_list(said)}. Training goes on from the "
             "checkpoint, so the result is not that of a run from the start"
         )
-    return Choice(one, known, own, edited, notice)
+    return Choice(one, known, edited, notice)
 
 
 def _why_not(call: Call, near: Sequence[Candidate]) -> str:
