@@ -19,7 +19,7 @@ def track(**objects: object) -> int:
     """
     if not _in_worker():
         return 0
-    from tflaunch.worker import tracking
+    from tflaunch.worker.loops import tracking
 
     return tracking.track(objects)
 
@@ -27,11 +27,11 @@ def track(**objects: object) -> int:
 def progress(**metrics: object) -> None:
     """Report that one step is done. Every worker must call it. A checkpoint or a stop may happen here."""
     if _in_worker():
-        from tflaunch.worker import tracking
+        from tflaunch.worker.loops import tracking
 
         tracking.progress(metrics)
 
 
 def _in_worker() -> bool:
-    runtime = sys.modules.get("tflaunch.worker.runtime")
+    runtime = sys.modules.get("tflaunch.worker.core.runtime")
     return bool(runtime and runtime.run.active)

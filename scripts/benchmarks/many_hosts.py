@@ -18,13 +18,13 @@ import time
 from pathlib import Path
 from typing import Any
 
-from tflaunch.channel import Channel, Poller
-from tflaunch.protocol import BEAT_INTERVAL, Message
-from tflaunch.spec.config import HostConfig, RunConfig
+from tflaunch.config.config import HostConfig, RunConfig
 from tflaunch.store import journal
 from tflaunch.store.paths import RunPaths
 from tflaunch.supervisor import connection
 from tflaunch.supervisor.loop import Supervisor
+from tflaunch.wire.channel import Channel, Poller
+from tflaunch.wire.protocol import BEAT_INTERVAL, Message
 
 TRAINING_TIME = 4.0
 FACTS = {"machine": {"cpus": [0], "cores": 1, "gpus": []}, "run_dir": "/run", "project": "/project", "versions": {}}

@@ -6,8 +6,8 @@ import os
 import shutil
 from pathlib import Path
 
-from tflaunch.protocol import Message
 from tflaunch.store.files import is_held
+from tflaunch.wire.protocol import Message
 
 
 def clean(order: Message) -> Message:

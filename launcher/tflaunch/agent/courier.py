@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from tflaunch.agent.preparation import Host
-from tflaunch.protocol import Message
 from tflaunch.store import transfer
+from tflaunch.wire.protocol import Message
 
 MAX_LOG_LAG = 2**25
 LAST_WORDS = 2**20  # bytes of a log that go ahead of a worker's last message

@@ -17,9 +17,9 @@ from tflaunch.agent.ports import Reservation
 from tflaunch.agent.preparation import Host
 from tflaunch.agent.starter import Starter
 from tflaunch.agent.workers import FROZEN_TIME, Worker
-from tflaunch.channel import Channel, Poller
 from tflaunch.clock import Clock
-from tflaunch.protocol import Message
+from tflaunch.wire.channel import Channel, Poller
+from tflaunch.wire.protocol import Message
 
 RAW_GRACE = 3.0
 STACK_TIME = 1.0

@@ -13,10 +13,10 @@ from tflaunch import fence
 from tflaunch.agent import cleaning, courier, network
 from tflaunch.agent.crew import Crew
 from tflaunch.agent.preparation import Host, Unusable, wait_for
-from tflaunch.channel import Channel, Poller
 from tflaunch.clock import Clock
-from tflaunch.protocol import BEAT_INTERVAL, Message
 from tflaunch.store import mirror, transfer
+from tflaunch.wire.channel import Channel, Poller
+from tflaunch.wire.protocol import BEAT_INTERVAL, Message
 
 ORPHAN_GRACE = 3.0  # for a last checkpoint, once the supervisor has gone
 SILENCE = 12.0

@@ -8,7 +8,7 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
-from tflaunch.spec.placement import Machine
+from tflaunch.config.placement import Machine
 
 CGROUPS = Path("/sys/fs/cgroup")
 

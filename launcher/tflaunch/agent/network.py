@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from tflaunch.channel import Poller
+from tflaunch.wire.channel import Poller
 
 DIAL_TIME = 2.5
 _SIOCGIFADDR = 0x8915

@@ -17,11 +17,11 @@ from typing import Any
 
 from tflaunch.agent import machine, network
 from tflaunch.agent.project import ProjectCopy
-from tflaunch.protocol import ALLREDUCE_PROGRAM, Message
-from tflaunch.spec.placement import Machine
+from tflaunch.config.placement import Machine
 from tflaunch.store import checkpoints
 from tflaunch.store.files import try_lock
 from tflaunch.store.paths import RunPaths
+from tflaunch.wire.protocol import ALLREDUCE_PROGRAM, Message
 
 # Reads the packages' records, which takes a hundredth of the time of importing them.
 _VERSIONS = """

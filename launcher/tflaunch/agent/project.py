@@ -11,10 +11,10 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
-from tflaunch.protocol import Message
 from tflaunch.store import transfer
 from tflaunch.store.files import try_lock, write_atomically
 from tflaunch.store.paths import RunPaths
+from tflaunch.wire.protocol import Message
 
 
 class ProjectCopy:

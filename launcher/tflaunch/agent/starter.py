@@ -12,8 +12,8 @@ from pathlib import Path
 import tflaunch
 from tflaunch import orphans
 from tflaunch.agent.preparation import Host
-from tflaunch.channel import Channel, Poller
-from tflaunch.protocol import Message, encode
+from tflaunch.wire.channel import Channel, Poller
+from tflaunch.wire.protocol import Message, encode
 
 BOOT = Path(tflaunch.__file__).with_name("boot.py")
 
@@ -52,7 +52,7 @@ class Starter:
                     [
                         host.python,
                         str(BOOT),
-                        "tflaunch.worker.forkserver",
+                        "tflaunch.worker.startup.forkserver",
                         str(theirs.fileno()),
                         str(their_fd),
                         str(lock),

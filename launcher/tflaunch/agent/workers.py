@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tflaunch.agent import usage
-from tflaunch.channel import Channel
-from tflaunch.protocol import Message
+from tflaunch.wire.channel import Channel
+from tflaunch.wire.protocol import Message
 
 SAMPLE_INTERVAL = 0.5
 FROZEN_TIME = 2.0

@@ -14,8 +14,8 @@ import typer
 
 from tflaunch import text
 from tflaunch.cli import options
-from tflaunch.protocol import ALLREDUCE_PROGRAM
-from tflaunch.spec.values import MAX_WORKERS
+from tflaunch.config.values import MAX_WORKERS
+from tflaunch.wire.protocol import ALLREDUCE_PROGRAM
 
 
 def verify(
@@ -38,7 +38,7 @@ def verify(
 ) -> None:
     """Train in one process and on N workers, compare the weights, and say where they first differ."""
     given = dict(locals())
-    from tflaunch.supervisor.settings import Flags, resolve
+    from tflaunch.runs.settings import Flags, resolve
     from tflaunch.ui.verdicts import print_verdict
     from tflaunch.verify import trials, verdict
 
@@ -59,7 +59,7 @@ def verify(
 def doctor(cluster: options.Cluster = None, python: options.Python = None, as_json: options.Json = False) -> None:
     """Check every host that `up` would use, and say how to mend what is wrong."""
     from tflaunch.doctor.checks import examine
-    from tflaunch.supervisor.settings import Flags, resolve
+    from tflaunch.runs.settings import Flags, resolve
     from tflaunch.ui.diagnosis import print_checks
 
     config, environment = resolve(Flags(ALLREDUCE_PROGRAM, cluster=cluster, python=python))

@@ -11,11 +11,11 @@ import typer
 from tflaunch import text
 from tflaunch.cli import options
 from tflaunch.cli.watching import Watcher, wait_until
+from tflaunch.config.values import MAX_WORKERS
 from tflaunch.errors import UsageError
-from tflaunch.protocol import Message
-from tflaunch.spec.values import MAX_WORKERS
 from tflaunch.store import runs, stored
 from tflaunch.store.summary import EXIT_CODES, Summary
+from tflaunch.wire.protocol import Message
 
 
 def _outcome(summary: Summary) -> str:

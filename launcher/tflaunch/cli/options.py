@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from tflaunch.spec.values import MAX_WORKERS, check_path
+from tflaunch.config.values import MAX_WORKERS, check_path
 from tflaunch.store import runs
 
 

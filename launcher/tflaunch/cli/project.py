@@ -31,8 +31,8 @@ def clean(
     ] = False,
 ) -> None:
     """Remove old run data from the remote hosts. What has come back to this machine stays."""
+    from tflaunch.runs import cleaning, settings
     from tflaunch.store import stored
-    from tflaunch.supervisor import cleaning, settings
 
     live = [stored.config(paths).run_id for paths in runs.all_runs() if runs.is_supervised(paths)]
     if name:

@@ -37,8 +37,8 @@ def up(
     """Start a run and watch it. Everything after SCRIPT goes to the script untouched."""
     given = dict(locals())
     from tflaunch.cli.watching import Watcher
-    from tflaunch.supervisor import plan, spawn
-    from tflaunch.supervisor.settings import Flags, resolve
+    from tflaunch.runs import plan, spawn
+    from tflaunch.runs.settings import Flags, resolve
 
     config, environment = resolve(Flags.among(given))
     if dry_run:
@@ -62,8 +62,8 @@ def restart(
 ) -> None:
     """Continue a failed or stopped run from its last checkpoint, with the script as it is now."""
     from tflaunch.cli.watching import Watcher
-    from tflaunch.supervisor import spawn
-    from tflaunch.supervisor.settings import stored
+    from tflaunch.runs import spawn
+    from tflaunch.runs.settings import stored
 
     paths, watcher = runs.find(name), Watcher()
     follower = runs.Follower(paths)  # from before the restart, so that none of its events is missed

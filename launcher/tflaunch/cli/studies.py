@@ -63,7 +63,7 @@ def sweep(
 ) -> None:
     """Run a grid of settings and compare their speed. The same command continues where it stopped."""
     given = dict(locals())
-    from tflaunch.supervisor.settings import Flags
+    from tflaunch.runs.settings import Flags
     from tflaunch.sweep import exports, grid, planning
     from tflaunch.sweep.runner import Runner
     from tflaunch.ui import sweeps

@@ -43,9 +43,9 @@ def worker(
 ) -> None:
     """Be one worker under a TF_CONFIG that another system made."""
     given = dict(locals())
-    from tflaunch.external.cluster import parse
-    from tflaunch.external.start import work
-    from tflaunch.supervisor.settings import Flags, resolve
+    from tflaunch.backends.external.cluster import parse
+    from tflaunch.backends.external.start import work
+    from tflaunch.runs.settings import Flags, resolve
 
     group = parse(os.environ.get("TF_CONFIG"), rank)
     config, environment = resolve(Flags.among({**given, "env": secret_env}), local=True)

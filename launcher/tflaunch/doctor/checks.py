@@ -11,18 +11,19 @@ from functools import partial
 from pathlib import Path
 
 from tflaunch import text
-from tflaunch.channel import Poller
+from tflaunch.config import placement
+from tflaunch.config.config import RunConfig
 from tflaunch.errors import UsageError
-from tflaunch.protocol import REPLIES, Message
-from tflaunch.spec import placement
-from tflaunch.spec.config import RunConfig
+from tflaunch.runs import cleaning, spawn
 from tflaunch.store import runs, schedulers
 from tflaunch.store.paths import RunPaths
-from tflaunch.supervisor import cleaning, reachability, spawn
+from tflaunch.supervisor import reachability
 from tflaunch.supervisor.connection import Connection, Context, version_mismatch
 from tflaunch.supervisor.host_policy import CONNECT_TIME
 from tflaunch.supervisor.launcher import Conversation, Steps
 from tflaunch.transports import shipment
+from tflaunch.wire.channel import Poller
+from tflaunch.wire.protocol import REPLIES, Message
 
 LOW_MEMORY = 2**30  # bytes for each worker
 LOW_DISK = 2**30

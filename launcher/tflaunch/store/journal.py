@@ -12,11 +12,11 @@ from typing import Any
 
 from tflaunch import __version__
 from tflaunch.errors import UsageError
-from tflaunch.protocol import encode
 from tflaunch.store import reserve
 from tflaunch.store.files import is_at, write_atomically
 from tflaunch.store.paths import RunPaths
 from tflaunch.store.summary import Event, Summary
+from tflaunch.wire.protocol import encode
 
 FORMAT = 1
 CACHE_EVERY = 2**16  # bytes of journal, which is the most that `status` ever has to fold

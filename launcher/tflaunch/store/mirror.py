@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from tflaunch.protocol import Message
 from tflaunch.store import checkpoints, transfer
 from tflaunch.store.checkpoints import Position
+from tflaunch.wire.protocol import Message
 
 MESSAGES = ("offer", "want", "blob", "seal", "taken")
 

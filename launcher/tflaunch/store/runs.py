@@ -12,14 +12,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from tflaunch.config.values import check_path
 from tflaunch.errors import Damaged, RunDeleted, UsageError
-from tflaunch.protocol import Message, encode
-from tflaunch.spec.values import check_path
 from tflaunch.store import schedulers
 from tflaunch.store.files import is_at, is_held, write_atomically
 from tflaunch.store.journal import JournalReader, fold
 from tflaunch.store.paths import RunPaths
 from tflaunch.store.summary import Event, Summary
+from tflaunch.wire.protocol import Message, encode
 
 LEAVING_TIME = 5.0
 RECAP_TIME = 3.0

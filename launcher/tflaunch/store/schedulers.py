@@ -11,7 +11,7 @@ from tflaunch.store.paths import RunPaths
 from tflaunch.store.summary import Event
 
 if TYPE_CHECKING:
-    from tflaunch.spec.config import RunConfig
+    from tflaunch.config.config import RunConfig
 
 
 class Backend(Protocol):
@@ -32,7 +32,7 @@ class Backend(Protocol):
 
 
 def named(scheduler: str) -> Backend:
-    return cast(Backend, importlib.import_module(f"tflaunch.{scheduler}.backend"))
+    return cast(Backend, importlib.import_module(f"tflaunch.backends.{scheduler}.backend"))
 
 
 def of(paths: RunPaths) -> Backend | None:

@@ -10,8 +10,8 @@ from pathlib import Path
 from types import UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
+from tflaunch.config.config import RunConfig
 from tflaunch.errors import Damaged
-from tflaunch.spec.config import RunConfig
 from tflaunch.store.paths import RunPaths
 
 T = TypeVar("T")

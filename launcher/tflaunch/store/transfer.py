@@ -8,8 +8,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
-from tflaunch.channel import Channel
-from tflaunch.protocol import Message
+from tflaunch.wire.channel import Channel
+from tflaunch.wire.protocol import Message
 
 CHUNK = 3 * 2**16
 _CHUNKS_PER_TURN = 16

@@ -12,15 +12,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tflaunch import text
-from tflaunch.channel import Poller
-from tflaunch.protocol import Message
-from tflaunch.spec.config import HostConfig, RunConfig
-from tflaunch.spec.placement import Machine
+from tflaunch.config.config import HostConfig, RunConfig
+from tflaunch.config.placement import Machine
 from tflaunch.store import mirror, transfer
 from tflaunch.store.paths import RunPaths
 from tflaunch.transports import local, slurm, ssh
 from tflaunch.transports.link import Link, Loss, Route
 from tflaunch.transports.shipment import Shipment
+from tflaunch.wire.channel import Poller
+from tflaunch.wire.protocol import Message
 
 PROGRESS_INTERVAL = 3.0
 OUTPUTS = "outputs"

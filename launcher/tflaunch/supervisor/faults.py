@@ -7,8 +7,8 @@ import signal
 from typing import Any
 
 from tflaunch import text
-from tflaunch.protocol import Message
 from tflaunch.supervisor.state import Fault, State
+from tflaunch.wire.protocol import Message
 
 # Pattern in the error, kind of failure, whether another attempt can help, and what it means.
 KNOWN_ERRORS = [

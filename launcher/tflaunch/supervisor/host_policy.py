@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from tflaunch import text
-from tflaunch.protocol import Message
 from tflaunch.supervisor import faults
 from tflaunch.supervisor.state import Disconnect, Fault
 from tflaunch.supervisor.turn import HOST_WAIT, JUDGING_TIME, Turn, arrange
+from tflaunch.wire.protocol import Message
 
 SILENCE = 10.0  # an agent waits a little longer, so that the supervisor is the one to decide
 LONG_PAUSE = SILENCE - 2.0  # the last ping may have gone out a while before it

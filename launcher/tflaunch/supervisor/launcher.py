@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import replace
 
-from tflaunch.protocol import Message, WorkerSettings
-from tflaunch.spec import placement
+from tflaunch.config import placement
 from tflaunch.store import checkpoints
 from tflaunch.store.summary import Summary
 from tflaunch.supervisor import launches, reachability
 from tflaunch.supervisor.connection import Connection, Context
+from tflaunch.wire.protocol import Message, WorkerSettings
 
 Steps = Generator[dict[str, Message], dict[str, Message], None]
 

@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 
-from tflaunch.protocol import SETTINGS_VARIABLE, Message, WorkerSettings
-from tflaunch.spec import placement
-from tflaunch.spec.config import HostConfig, RunConfig
-from tflaunch.spec.placement import Machine, Share
+from tflaunch.config import placement
+from tflaunch.config.config import HostConfig, RunConfig
+from tflaunch.config.placement import Machine, Share
+from tflaunch.wire.protocol import SETTINGS_VARIABLE, Message, WorkerSettings
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tflaunch.channel import Poller
 from tflaunch.clock import Clock
+from tflaunch.config import placement
+from tflaunch.config.config import RunConfig
 from tflaunch.errors import UsageError
-from tflaunch.protocol import JOURNALED, REPLIES, Message
-from tflaunch.spec import placement
-from tflaunch.spec.config import RunConfig
 from tflaunch.store import checkpoints, ownership, runs, stored
 from tflaunch.store.files import write_atomically
 from tflaunch.store.journal import JournalWriter
@@ -27,6 +25,8 @@ from tflaunch.supervisor.policy import decide
 from tflaunch.supervisor.recorder import Recorder
 from tflaunch.supervisor.state import Action, Connect, Disconnect, Host, Launch, Limits, Outcome, Record, Send, State
 from tflaunch.transports import shipment, slurm
+from tflaunch.wire.channel import Poller
+from tflaunch.wire.protocol import JOURNALED, REPLIES, Message
 
 TICK = 0.1
 PING_INTERVAL = 1.0

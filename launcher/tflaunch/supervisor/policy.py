@@ -6,11 +6,11 @@ import signal
 from dataclasses import replace
 
 from tflaunch import text
-from tflaunch.protocol import Message, is_peer_error
 from tflaunch.supervisor import faults, hangs
 from tflaunch.supervisor.host_policy import HostTurn
 from tflaunch.supervisor.state import Action, Fault, Rank, Send, State
 from tflaunch.supervisor.turn import JUDGING_TIME
+from tflaunch.wire.protocol import Message, is_peer_error
 
 ABANDONED_TIME = 2.0  # of waiting for a worker whose script has returned
 EXIT_GRACE = 20.0  # for an idle interpreter to shut down, after its threads and exit hooks

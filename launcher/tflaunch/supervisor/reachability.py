@@ -6,8 +6,8 @@ import secrets
 from collections.abc import Generator, Mapping
 from dataclasses import dataclass
 
-from tflaunch.protocol import Message
 from tflaunch.supervisor.connection import Connection
+from tflaunch.wire.protocol import Message
 
 FULL_MESH = 8
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from tflaunch import text
-from tflaunch.protocol import Message
 from tflaunch.store.journal import JournalWriter
+from tflaunch.wire.protocol import Message
 
 PROGRESS_INTERVAL = 0.25
 _OF_EACH = ("rank", "step", "step_time", "wait_time", "wait_share", "cpu", "memory")

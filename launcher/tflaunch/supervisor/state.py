@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from tflaunch.protocol import Message, Phase
+from tflaunch.wire.protocol import Message
+from tflaunch.wire.reports import Phase
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from tflaunch import text
-from tflaunch.spec.placement import place
+from tflaunch.config.placement import place
 from tflaunch.supervisor.state import Action, Connect, Fault, Launch, Outcome, Rank, Record, Send, State
 
 JUDGING_TIME = 2.0  # for the culprit's own report to follow a victim's

@@ -9,9 +9,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from tflaunch.config import values
+from tflaunch.config.config import RunConfig
 from tflaunch.errors import UsageError
-from tflaunch.spec import values
-from tflaunch.spec.config import RunConfig
 
 MAX_POINTS = 1000
 MAX_CORES = 4096

@@ -12,12 +12,12 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from tflaunch.agent import machine
+from tflaunch.config import placement, values
+from tflaunch.config.config import LOCALHOST, RunConfig
 from tflaunch.errors import UsageError
-from tflaunch.spec import placement, values
-from tflaunch.spec.config import LOCALHOST, RunConfig
+from tflaunch.runs.settings import Flags, resolve
 from tflaunch.store import runs, stored
 from tflaunch.store.files import locked, try_lock
-from tflaunch.supervisor.settings import Flags, resolve
 from tflaunch.sweep import grid, record, sources
 from tflaunch.sweep.record import Sweep
 

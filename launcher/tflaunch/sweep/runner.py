@@ -8,11 +8,11 @@ import time
 from pathlib import Path
 from typing import Any, Protocol
 
+from tflaunch.config.config import RunConfig
 from tflaunch.errors import UsageError
-from tflaunch.spec.config import RunConfig
+from tflaunch.runs import spawn
 from tflaunch.store import runs, stored
 from tflaunch.store.summary import EXIT_CODES, Event, Summary
-from tflaunch.supervisor import spawn
 from tflaunch.sweep import exports, record, results, sources
 from tflaunch.sweep.grid import Point
 from tflaunch.sweep.planning import Plan

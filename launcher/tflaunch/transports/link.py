@@ -11,8 +11,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from tflaunch.channel import Channel, Poller
-from tflaunch.protocol import Message
+from tflaunch.wire.channel import Channel, Poller
+from tflaunch.wire.protocol import Message
 
 
 @dataclass(frozen=True)

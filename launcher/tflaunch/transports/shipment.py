@@ -12,8 +12,8 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec
 
 from tflaunch import text
+from tflaunch.config.config import RunConfig
 from tflaunch.errors import UsageError
-from tflaunch.spec.config import RunConfig
 from tflaunch.store import runs
 
 IGNORE_FILES = (".gitignore", ".tflaunchignore")  # the later wins

@@ -8,8 +8,8 @@ import subprocess
 import sys
 from dataclasses import replace
 
+from tflaunch.config.config import HostConfig
 from tflaunch.errors import UsageError
-from tflaunch.spec.config import HostConfig
 from tflaunch.transports.link import Loss, Route
 
 COMMAND_TIME = 120.0

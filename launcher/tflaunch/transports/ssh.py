@@ -10,8 +10,8 @@ import shlex
 import zipfile
 from pathlib import Path
 
-from tflaunch.spec.config import HostConfig, Remote
-from tflaunch.spec.hosts import split_target
+from tflaunch.config.config import HostConfig, Remote
+from tflaunch.config.hosts import split_target
 from tflaunch.transports.link import Loss, Route
 
 _PACKAGE = Path(__file__).parents[1]

@@ -4,10 +4,10 @@ from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
-from tflaunch.protocol import END_OF_OUTPUT
 from tflaunch.text import plural, size
 from tflaunch.ui.noise import NoiseFilter
 from tflaunch.ui.tail import CHUNK, MAX_BACKLOG, Tail
+from tflaunch.wire.protocol import END_OF_OUTPUT
 
 RECENT_LINES = 10
 MAX_HELD = 1000  # lines

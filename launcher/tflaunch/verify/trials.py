@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from tflaunch.spec.config import RunConfig
+from tflaunch.config.config import RunConfig
+from tflaunch.runs import spawn
 from tflaunch.store import runs
 from tflaunch.store.summary import Summary
-from tflaunch.supervisor import spawn
 
 Arrays = list[tuple[str, Any]]
 

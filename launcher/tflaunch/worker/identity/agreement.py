@@ -5,10 +5,10 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-from tflaunch.worker import collectives, strategy
+from tflaunch.worker.core import collectives, strategy
+from tflaunch.worker.core.runtime import run
 from tflaunch.worker.identity.call import Subject, settings
 from tflaunch.worker.identity.description import CODE, GLOBAL, Description, digest
-from tflaunch.worker.runtime import run
 
 _ADVICE = (
     "Every worker runs the whole script, so a value from the clock, the rank or a shared store, such as an Optuna "

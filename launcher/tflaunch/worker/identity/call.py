@@ -10,13 +10,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from tflaunch.worker import collectives, seeding, snapshot, sources
+from tflaunch.worker.checkpoint import snapshot
+from tflaunch.worker.core import collectives, seeding, sources
+from tflaunch.worker.core.patching import call_site
+from tflaunch.worker.core.runtime import run
 from tflaunch.worker.identity import place, weights
 from tflaunch.worker.identity.data import Data
 from tflaunch.worker.identity.description import Description, checksum, digest, is_layer, user_classes
 from tflaunch.worker.identity.matching import SETTINGS, Call
-from tflaunch.worker.patching import call_site
-from tflaunch.worker.runtime import run
 
 _DATA = ("x", "y", "sample_weight", "validation_data")
 _NOT_ARGUMENTS = (*_DATA, "self", "verbose", "callbacks", "epochs", "initial_epoch")

@@ -21,8 +21,8 @@ import tensorflow as tf
 from tensorflow.python.data.ops.structured_function import StructuredFunctionWrapper
 from tensorflow.python.ops import script_ops
 
+from tflaunch.worker.core.runtime import run
 from tflaunch.worker.identity.description import READ_BYTES, Description, as_array, digest, read_globals
-from tflaunch.worker.runtime import run
 
 READ_FILES = 2000  # beyond these, or READ_BYTES, files are known by their size and time
 MAX_LISTED = 200_000  # files of one folder or pattern

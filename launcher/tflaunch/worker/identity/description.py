@@ -27,10 +27,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tflaunch.worker import snapshot
-from tflaunch.worker.patching import is_user_file
-from tflaunch.worker.runtime import run
-from tflaunch.worker.warm import FRAMEWORKS
+from tflaunch.worker.checkpoint import snapshot
+from tflaunch.worker.core.patching import is_user_file
+from tflaunch.worker.core.runtime import run
+from tflaunch.worker.startup.warm import FRAMEWORKS
 
 CODE, GLOBAL = "<code>", "<global>"  # in a key
 READ_BYTES = 2**28  # from disk, for one description

@@ -12,10 +12,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tflaunch.worker import snapshot
+from tflaunch.worker.checkpoint import snapshot
+from tflaunch.worker.core.patching import wrap
+from tflaunch.worker.core.runtime import run
 from tflaunch.worker.identity.description import checksum, digest
-from tflaunch.worker.patching import wrap
-from tflaunch.worker.runtime import run
 
 _SAMPLE = 1024  # values of a variable
 _MARKED = 8  # variables

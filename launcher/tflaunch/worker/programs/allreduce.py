@@ -6,8 +6,8 @@ import time
 
 import tensorflow as tf
 
-from tflaunch.worker import collectives
-from tflaunch.worker.runtime import run
+from tflaunch.worker.core import collectives
+from tflaunch.worker.core.runtime import run
 
 LARGE = 2**21  # float32 values
 

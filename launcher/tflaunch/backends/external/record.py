@@ -1,0 +1,117 @@
+"""What a replaced rank 0 must know beside the checkpoints. It lies in their folder, which outlives any machine."""
+
+from __future__ import annotations
+
+import errno
+import hashlib
+import json
+import os
+import shlex
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from tflaunch.backends.external.cluster import Cluster
+from tflaunch.config.config import RunConfig
+from tflaunch.errors import UsageError
+from tflaunch.runs.spawn import LOCK_TIME
+from tflaunch.store import checkpoints, ownership
+from tflaunch.store.files import try_lock, write_atomically
+
+FORMAT = 1
+FILE = ownership.WORKER_RECORD
+_LOCK = ".leader.lock"
+
+
+@dataclass
+class Record:
+    seed: int
+    arguments: str  # a digest, since they may hold a secret
+    attempt: int = -1
+    finished_script: str | None = None  # its digest, once it has succeeded
+    trackers: dict[str, str] = field(default_factory=dict)
+
+    def save(self, folder: Path) -> None:
+        write_atomically(folder / FILE, json.dumps({"format": FORMAT, **asdict(self)}).encode())
+
+
+@contextmanager
+def sole_leader(folder: Path, owner: ownership.Owner, cluster: Cluster, say: Callable[[str], None]) -> Iterator[None]:
+    """Every run of `tflaunch worker` with this name has the same id, so a lock keeps them to one at a time."""
+    lock = None
+    try:
+        ownership.claim(folder, owner)
+        lock = _await_lock(folder, hashlib.sha256(json.dumps(cluster.endpoints).encode()).hexdigest().encode(), say)
+    except OSError as error:
+        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+            raise _unwritable(folder, error) from None
+        say(f"warning: {folder} cannot be locked, so nothing keeps another run of this name out of it")
+    try:
+        yield
+    finally:
+        if lock is not None:
+            os.close(lock)
+
+
+def _await_lock(folder: Path, group: bytes, say: Callable[[str], None]) -> int:
+    """A rank 0 under the same TF_CONFIG is the one that this one replaces, and will end."""
+    deadline, told = time.monotonic() + LOCK_TIME, False
+    while (lock := try_lock(folder / _LOCK)) is None:
+        if time.monotonic() > deadline and not told:
+            if (folder / _LOCK).read_bytes() != group:
+                raise UsageError(
+                    f"{folder} is in use by another run named {folder.name}, under another TF_CONFIG. "
+                    "Give this one another --name or --checkpoint-dir."
+                )
+            say(f"waiting for the earlier rank 0 of {folder.name} to end")
+            told = True
+        time.sleep(0.05)
+    os.pwrite(lock, group, 0)
+    return lock
+
+
+def _unwritable(folder: Path, error: OSError) -> UsageError:
+    return UsageError(f"cannot keep checkpoints in {folder}: {error.strerror}.")
+
+
+def claim(folder: Path, config: RunConfig, seed: int | None) -> Record:
+    """The same name must mean the same run, or a new job would silently end with an old one's weights."""
+    command = shlex.join([Path(config.script).name, *config.args])
+    record = Record(config.training.seed, hashlib.sha256(command.encode(errors="replace")).hexdigest())
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        old, saved = _read(folder), checkpoints.scan(folder)
+        if saved:
+            _require_same_run(folder, old, record, config, seed)
+        if old and (saved or (old.arguments == record.arguments and seed in (None, old.seed))):
+            record = old
+        record.attempt = max([old.attempt if old else -1, *(position.attempt for position in saved)])
+        record.save(folder)
+    except OSError as error:
+        raise _unwritable(folder, error) from None
+    return record
+
+
+def _read(folder: Path) -> Record | None:
+    with suppress(FileNotFoundError, ValueError, TypeError, KeyError, AttributeError):
+        data = json.loads((folder / FILE).read_bytes())
+        if data.pop("format") > FORMAT:
+            raise UsageError(f"{folder} was written by a newer tflaunch. Upgrade tflaunch to resume from it.")
+        return Record(**data)
+    return None
+
+
+def _require_same_run(folder: Path, old: Record | None, new: Record, config: RunConfig, seed: int | None) -> None:
+    if old is None:
+        what = "a run that `tflaunch worker` has no record of"
+    elif old.arguments != new.arguments:
+        what = "a run with another script or other arguments"
+    elif seed not in (None, old.seed):
+        what = f"a run with the seed {old.seed}"
+    elif old.finished_script not in (None, config.script_digest()):
+        what = "a finished run of an earlier version of the script"
+    else:
+        return
+    raise UsageError(f"{folder} holds the checkpoints of {what}. Give this one another --name, or move that folder.")

@@ -1,0 +1,47 @@
+"""Where the objects of a run's latest `up` or `restart` are, kept so that any later command finds them."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass
+
+from tflaunch.backends.kubernetes.kubectl import Kubectl
+from tflaunch.backends.kubernetes.manifests import LABEL
+from tflaunch.store import stored
+from tflaunch.store.files import write_atomically
+from tflaunch.store.paths import RunPaths
+
+
+@dataclass(frozen=True)
+class Launch:
+    kubectl: Kubectl
+    number: int
+    name: str  # of every object
+    kinds: list[str]
+    workers: int
+    generation: int
+    first_attempt: int  # the pods count from 0 again after `restart --fresh`, and the journal does not
+
+    @classmethod
+    def load(cls, paths: RunPaths) -> Launch | None:
+        def parse(text: bytes) -> Launch:
+            data = json.loads(text)
+            return cls(**{**data, "kubectl": Kubectl(**data["kubectl"])})
+
+        if not paths.kubernetes_launch.exists():
+            return None
+        return stored.load(
+            paths.kubernetes_launch, parse, cls, f"Look for the run's Job with `kubectl get jobs -l {LABEL}`"
+        )
+
+    def save(self, paths: RunPaths) -> None:
+        write_atomically(paths.kubernetes_launch, json.dumps(asdict(self)).encode())
+
+    @property
+    def selector(self) -> str:
+        return f"--selector={LABEL}={self.name}"
+
+    def delete(self, *kinds: str) -> None:
+        """By name, which needs no right to list Secrets. The pods follow their Job, within their grace period."""
+        names = [f"{kind}/{self.name}" for kind in kinds or reversed(self.kinds)]
+        self.kubectl.run("delete", *names, "--ignore-not-found", "--wait=false")

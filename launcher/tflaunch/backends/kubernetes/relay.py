@@ -1,0 +1,90 @@
+"""Copying rank 0's events into the local journal, and what a watcher must remember for the one after it."""
+
+from __future__ import annotations
+
+import json
+import re
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+
+from tflaunch.backends.kubernetes import events
+from tflaunch.backends.kubernetes.launch import Launch
+from tflaunch.backends.kubernetes.output import Cursor
+from tflaunch.store import stored
+from tflaunch.store.files import write_atomically
+from tflaunch.store.journal import JournalWriter
+from tflaunch.store.paths import RunPaths
+from tflaunch.store.summary import ENDED, Event
+from tflaunch.supervisor.recorder import Recorder
+
+
+@dataclass
+class Memory:
+    launch: int
+    cursors: dict[str, Cursor] = field(default_factory=dict)  # by the pod's uid
+    verdict: list[str] | None = None  # rank 0's last state and message. The run ends only once the logs are in.
+    stop: str | None = None  # why the run is stopping
+    force: bool = False
+
+
+class Relay:
+    def __init__(self, paths: RunPaths, launch: Launch) -> None:
+        self._paths, self._launch, self._file = paths, launch, paths.internal / "kubernetes-watcher.json"
+        self.secrets: list[str] = list(stored.env(paths).values())
+        self._recorder = Recorder(JournalWriter(paths), self.secrets)
+        self.journal = self._recorder.journal
+        self.summary = self.journal.summary
+        self.memory, self._saved = self._recall(), b""
+        self._relayed = self._last_origin()
+        self._domain = re.compile(rf"(?<=[0-9])\.{launch.name}(:[0-9]+)?")
+
+    def _recall(self) -> Memory:
+        with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+            memory = Memory(**(data := json.loads(self._file.read_bytes())))
+            memory.cursors = {uid: Cursor(**cursor) for uid, cursor in data["cursors"].items()}
+            if memory.launch == self._launch.number:
+                return memory
+        return Memory(self._launch.number)
+
+    def _last_origin(self) -> dict[str, list[int]]:
+        """The journal itself says how far it got, since a watcher can be killed between writing it and `save`."""
+        origins = {}
+        with open(self._paths.journal, "rb") as journal:
+            for found in filter(None, map(re.compile(rb'"origin":\["([^"]+)",([0-9]+),([0-9]+)\]}$').search, journal)):
+                origins[found[1]] = found
+        return {pod.decode(): [int(found[2]), int(found[3])] for pod, found in origins.items()}
+
+    def save(self) -> None:
+        if (data := json.dumps(asdict(self.memory)).encode()) != self._saved and not self.journal.is_deleted:
+            with suppress(OSError):
+                write_atomically(self._file, data)
+                self._saved = data
+
+    def record(self, type: str, **fields: object) -> None:
+        self._recorder.record(type, fields)
+
+    def take(self, event: Event, cursor: Cursor) -> None:
+        if cursor.rank != 0:
+            return
+        type = event.pop("type")
+        if type in ("state", "attempt"):
+            ends = type == "state" and event["state"] in ENDED
+            self.memory.verdict = [event["state"], event.get("message", "")] if ends else None
+            if ends or (type == "state" and self.memory.stop is not None):
+                return
+        if cursor.place <= self._relayed.get(cursor.pod, []):
+            return
+        if any(rank >= len(self.summary.workers) for rank in events.ranks({"type": type, **event})):
+            return  # the cluster had discarded the line that began this attempt
+        event = json.loads(self._domain.sub("", json.dumps(event)))  # a pod's host name says all
+        if "attempt" in event:
+            event["attempt"] += self._launch.first_attempt
+        # The pod's clock is not ours, and yet its time matters for what happened while nobody watched.
+        event["time"] = round(max(self.summary.updated, min(event.get("time", time.time()), time.time())), 3)
+        event.pop("origin", None)
+        self._recorder.record(type, {**event, "origin": [cursor.pod, *cursor.place]})
+
+    def close(self) -> None:
+        self.save()
+        self.journal.close()

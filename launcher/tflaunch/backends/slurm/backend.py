@@ -1,0 +1,111 @@
+"""The login node's side. Nothing runs here: the job's supervisor writes the journal, and Slurm is asked in between."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from tflaunch.backends.slurm import batch, jobs
+from tflaunch.backends.slurm.jobs import Job
+from tflaunch.config.config import RunConfig
+from tflaunch.errors import UsageError
+from tflaunch.store import runs
+from tflaunch.store.files import write_atomically
+from tflaunch.store.journal import JournalWriter, fold
+from tflaunch.store.paths import RunPaths
+from tflaunch.store.summary import Event
+from tflaunch.transports.slurm import call
+
+PAUSES = 2.0, 30.0  # between two questions to Slurm, from all viewers together. It grows while nothing changes.
+
+
+def describe(config: RunConfig, env: dict[str, str]) -> str:
+    name = config.name or next(runs.free_names(config.script, runs.runs_folder()))
+    return batch.script(RunPaths(runs.runs_folder() / name), config)
+
+
+def check(config: RunConfig, env: dict[str, str]) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "batch.sh").write_text(describe(config, env))
+        call("sbatch", "--test-only", f"{folder}/batch.sh")
+    return "Slurm would accept the job"
+
+
+def submit(paths: RunPaths, config: RunConfig, env: dict[str, str], lock: int, *, fresh: bool) -> None:
+    script = paths.internal / "batch.sh"
+    write_atomically(script, batch.script(paths, config).encode())
+    try:
+        job_id = call("sbatch", "--parsable", str(script)).split()[-1].partition(";")[0]
+    except UsageError as error:
+        raise UsageError(f"Slurm refused the job:\n{error}" if "sbatch:" in str(error) else str(error)) from None
+    journal = JournalWriter(paths)
+    Job(job_id, journal.summary.next_attempt).save(paths)
+    journal.write("supervisor", pid=None, fresh=fresh)
+    journal.write("job", id=job_id)
+    journal.close()
+
+
+def look(paths: RunPaths) -> Event | None:
+    try:
+        job = Job.of(paths)
+    except FileNotFoundError:
+        return {"state": "failed", "message": "tflaunch was killed while it submitted the job. See `squeue`"}
+    seen = _seen(paths, job)
+    state, name = seen["JobState"], f"Slurm job {job.id}"
+    if "error" in seen:
+        return {"state": "starting", "message": f"the state of {name} is not known: {seen['error']}"}
+    if state in jobs.HOLDING:
+        return None
+    if state in jobs.WAITING:
+        if runs.wants_stop(paths):  # asked for while the job was on its way back to the queue
+            stop(paths, force=False)
+        reason = seen["Reason"].replace("_", " ")
+        return {"state": "starting", "message": f"{name} waits in the queue" + f": {reason}" * (reason != "None")}
+    if state == "CANCELLED":
+        return {"state": "stopped", "message": f"{name} was cancelled"}
+    summary = fold(paths)
+    if state == jobs.GONE and not summary.workers:
+        return {"state": "stopped", "message": f"{name} left the queue without training, as after scancel"}
+    message = f"{name} has ended" + f" as {state}" * (state != jobs.GONE) + f" (see {paths.supervisor_log})"
+    if summary.supervisor_pid is None:
+        message += ". The nodes must see TFLAUNCH_HOME, the project and tflaunch's Python under the same paths"
+    return {"state": "failed", "message": message}
+
+
+def stop(paths: RunPaths, *, force: bool) -> None:
+    """A job that runs takes the request itself, and checkpoints first."""
+    with suppress(FileNotFoundError):
+        job = Job.of(paths)
+        if jobs.ask(paths, job)["JobState"] in jobs.WAITING:
+            call("scancel", job.id)
+            _cache(paths).unlink()
+
+
+def _cache(paths: RunPaths) -> Path:
+    return paths.internal / "job-seen.json"
+
+
+def _seen(paths: RunPaths, job: Job) -> dict[str, str]:
+    now = time.time()
+    last: dict[str, Any] = {"id": None, "facts": {}}
+    with suppress(OSError, ValueError, TypeError):
+        last |= json.loads(_cache(paths).read_bytes())
+    if last["id"] == job.id:
+        has_ended = last["facts"]["JobState"] not in (*jobs.WAITING, *jobs.HOLDING, "PREEMPTED", "NODE_FAIL", "")
+        pause = min(PAUSES[1], max(PAUSES[0], (now - last["changed"]) / 4))
+        if has_ended or 0 <= now - last["asked"] < pause:
+            return last["facts"]
+    try:
+        facts = jobs.ask(paths, job)
+    except UsageError as error:
+        facts = {"JobState": "", "error": str(error).splitlines()[-1]}
+    changed = last["changed"] if (last["id"], last["facts"]) == (job.id, facts) else now
+    with suppress(OSError):
+        write_atomically(
+            _cache(paths), json.dumps({"id": job.id, "facts": facts, "asked": now, "changed": changed}).encode()
+        )
+    return facts

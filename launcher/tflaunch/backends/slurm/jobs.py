@@ -1,0 +1,51 @@
+"""A run's Slurm job: our record of it, and what `scontrol` says. Accounting may be off, so it is never asked."""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import asdict, dataclass
+
+from tflaunch.backends.slurm import batch
+from tflaunch.errors import UsageError
+from tflaunch.store import stored
+from tflaunch.store.files import write_atomically
+from tflaunch.store.paths import RunPaths
+from tflaunch.transports.slurm import call
+
+FORMAT = 1
+GONE = "GONE"  # Slurm forgets a job some minutes after its end
+WAITING = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT")
+HOLDING = ("RUNNING", "CONFIGURING", "COMPLETING", "SUSPENDED", "STOPPED", "SIGNALING", "RESIZING", "STAGE_OUT")
+
+
+@dataclass
+class Job:
+    id: str
+    launch: int  # the attempt at which it was submitted. Every allocation runs the code as that attempt read it.
+    barren: int = 0  # allocations in a row that ran out of time before a new checkpoint
+
+    @classmethod
+    def of(cls, paths: RunPaths) -> Job:
+        def parse(text: bytes) -> Job:
+            data = json.loads(text)
+            if data.pop("format") > FORMAT:
+                raise UsageError(f"{paths.root} was submitted by a newer tflaunch. Upgrade tflaunch to open it.")
+            return cls(**data)
+
+        return stored.load(paths.slurm_job, parse, cls, "Delete it once `squeue` no longer shows the run's job")
+
+    def save(self, paths: RunPaths) -> None:
+        write_atomically(paths.slurm_job, json.dumps({"format": FORMAT, **asdict(self)}).encode())
+
+
+def ask(paths: RunPaths, job: Job) -> dict[str, str]:
+    try:
+        said = call("scontrol", "--oneliner", "show", "job", job.id)
+    except UsageError as error:
+        if "Invalid job id" not in str(error):
+            raise
+        said = ""
+    keys = ("JobName", "JobState", "Reason", "Restarts", "PreemptTime")
+    facts = {key: found[1] if (found := re.search(rf"(?:^| ){key}=(\S+)", said)) else "None" for key in keys}
+    return facts if facts["JobName"] == batch.job_name(paths) else {**facts, "JobState": GONE}

@@ -1,0 +1,144 @@
+"""What cluster.yaml can say. A key is one field here: reading, line numbers and suggestions follow from it."""
+
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+
+from tflaunch.config import kubernetes as kube
+from tflaunch.config.fields import (
+    NONE_IF_EMPTY,
+    ONE_OR_MANY,
+    TILDE_IS_HOME,
+    Duration,
+    Env,
+    Gpus,
+    Interval,
+    LocalPath,
+    LocatedError,
+    Name,
+    Options,
+    PathText,
+    PortRange,
+    Section,
+    Size,
+    Text,
+    WorkerCount,
+    count,
+    parsed,
+)
+from tflaunch.config.hosts import MAX_HOSTS, check_address, expand, split_target
+from tflaunch.config.values import MAX_WORKERS, quoted
+
+
+class Host(Section):
+    host: Text
+    address: Annotated[str, parsed(check_address)] | None = None
+    workers: WorkerCount | None = None
+    gpus: Gpus | None = None
+    python: Text | None = None
+    spare: bool = False
+
+
+class Ssh(Section):
+    config: LocalPath | None = None
+    options: Options = Field(default_factory=dict)
+
+
+class Recovery(Section):
+    max_restarts: Annotated[int, count(0)] | None = None
+    min_workers: WorkerCount | None = None
+    hang_timeout: Duration | None = None
+
+
+class Checkpoint(Section):
+    every: Interval | None = None
+    keep: Annotated[int, count(1)] | None = None
+    dir: Annotated[LocalPath | None, TILDE_IS_HOME] = None
+
+
+class Slurm(Section):
+    partition: Text | None = None
+    nodes: Annotated[int, count(1, MAX_HOSTS)] | None = None
+    time: Text | None = None
+    options: Options = Field(default_factory=dict)
+
+
+class Kubernetes(Section):
+    image: Annotated[str, parsed(kube.check_image)] | None = None
+    namespace: Annotated[str, parsed(kube.check_namespace)] | None = None
+    volume_claim: Annotated[str, parsed(kube.check_object_name)] | None = None
+    context: Text | None = None
+    cpu: Annotated[str, parsed(kube.check_cpu)] | None = None
+    memory: Annotated[str, parsed(kube.check_memory)] | None = None
+    gpus: Annotated[int, count(0, 1)] | None = None  # a worker has one device
+    user: Annotated[int, count(1, 2**31 - 1)] | None = None
+    node_selector: Annotated[Options, AfterValidator(kube.check_labels)] | None = None
+    pull_secret: Annotated[str, parsed(kube.check_object_name)] | None = None
+
+
+def _host_entry(entry: Any) -> Any:
+    return {"host": entry} if isinstance(entry, str) else entry
+
+
+class Spec(Section):
+    name: Name | None = None
+    workers: WorkerCount | None = None
+    hosts: Annotated[list[Annotated[Host, BeforeValidator(_host_entry)]], ONE_OR_MANY] = Field(default_factory=list)
+    ssh: Ssh = Field(default_factory=Ssh)
+    python: Text | None = None
+    include: Annotated[list[LocalPath], ONE_OR_MANY] = Field(default_factory=list)
+    max_upload: Size | None = None
+    workdir: Annotated[PathText | None, TILDE_IS_HOME] = None
+    ports: PortRange | None = None
+    env: Env = Field(default_factory=dict, repr=False)
+    setup: Text | None = None
+    recovery: Recovery = Field(default_factory=Recovery)
+    checkpoint: Checkpoint = Field(default_factory=Checkpoint)
+    slurm: Annotated[Slurm | None, NONE_IF_EMPTY] = None
+    kubernetes: Annotated[Kubernetes | None, NONE_IF_EMPTY] = None
+
+    @field_validator("hosts")
+    @classmethod
+    def _expand_hosts(cls, entries: list[Host]) -> list[Host]:
+        hosts: dict[tuple[str, int], Host] = {}
+        for index, entry in enumerate(entries):
+            for host in _expand_entry(entry, index):
+                _, hostname, port = split_target(host.host)
+                machine = hostname.lower(), port or 22
+                if machine in hosts:
+                    raise LocatedError(
+                        f'{quoted(hostname)} is listed twice. List it once, and give it "workers" to run several.',
+                        index,
+                    )
+                hosts[machine] = host
+            if len(hosts) > MAX_HOSTS:
+                raise LocatedError(f"this makes more than {MAX_HOSTS} hosts. List fewer.", index)
+        if hosts and all(host.spare for host in hosts.values()):
+            raise ValueError('every host is a spare, so none would train. Remove "spare" from at least one.')
+        if sum(host.workers or 1 for host in hosts.values() if not host.spare) > MAX_WORKERS:
+            raise ValueError(f"the hosts add up to more than {MAX_WORKERS} workers. Lower their counts.")
+        return list(hosts.values())
+
+    @model_validator(mode="after")
+    def _refuse_contradictions(self) -> "Spec":
+        fewest = self.recovery.min_workers
+        if fewest and self.workers and fewest > self.workers:
+            raise LocatedError(
+                f'{fewest} is more than "workers", which is {self.workers}. Lower it, or raise "workers".',
+                "recovery",
+                "min_workers",
+            )
+        places = [key for key in ("hosts", "slurm", "kubernetes") if getattr(self, key)]
+        if len(places) > 1:
+            raise LocatedError(f'this and "{places[0]}" both say where the workers run. Keep one.', places[1])
+        return self
+
+
+def _expand_entry(entry: Host, index: int) -> list[Host]:
+    try:
+        targets = expand(entry.host)
+    except ValueError as error:
+        raise LocatedError(str(error), index, "host") from None
+    if entry.address and len(targets) > 1:
+        raise LocatedError(f"{len(targets)} hosts cannot share one address. Give each its own entry.", index, "address")
+    return [entry.model_copy(update={"host": target}, deep=True) for target in targets]

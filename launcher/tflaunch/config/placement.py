@@ -1,0 +1,75 @@
+"""Which worker runs where, with what share of its host, and under which TF_CONFIG."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tflaunch.config.config import HostConfig
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What a host has to give."""
+
+    cpus: list[int]  # the affinity mask
+    cores: int  # fewer than `cpus` under a cgroup quota
+    gpus: list[str]  # as CUDA_VISIBLE_DEVICES names them
+
+
+@dataclass(frozen=True)
+class Share:
+    threads: int
+    cpus: list[int]  # empty where the worker is not pinned
+    gpu: str | None
+
+
+def usable_gpus(host: HostConfig, machine: Machine) -> list[str]:
+    return machine.gpus if host.gpus is None else [str(index) for index in host.gpus]
+
+
+def slots(host: HostConfig, machine: Machine) -> int:
+    """How many workers a host takes by default."""
+    return host.workers or len(usable_gpus(host, machine)) or 1
+
+
+def place(slots_by_host: Mapping[str, int], workers: int) -> list[str]:
+    """The host of each rank. Slots fill in the spec's order, and workers beyond them are dealt round."""
+    seats = [host for host, count in slots_by_host.items() for _ in range(count)]
+    counts = Counter(seats[rank % len(seats)] for rank in range(workers))
+    return [host for host in slots_by_host for _ in range(counts[host])]
+
+
+def divide(host: HostConfig, machine: Machine, workers: int, cores: int | None) -> list[Share]:
+    threads = cores or max(1, machine.cores // workers)
+    # A run that takes a small part of the machine floats: pinned, it would share its cores with every other such run.
+    pinned = len(machine.cpus) / 2 < threads * workers <= len(machine.cpus)
+    gpus = usable_gpus(host, machine)
+    return [
+        Share(
+            threads,
+            machine.cpus[index * threads : (index + 1) * threads] if pinned else [],
+            gpus[index % len(gpus)] if gpus else None,
+        )
+        for index in range(workers)
+    ]
+
+
+def endpoint(address: str, port: int | str) -> str:
+    return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+
+
+def tf_config(endpoints: Sequence[str], rank: int) -> str:
+    return json.dumps({"cluster": {"worker": list(endpoints)}, "task": {"type": "worker", "index": rank}})
+
+
+def share_environment(share: Share) -> dict[str, str]:
+    return {
+        "CUDA_VISIBLE_DEVICES": "-1" if share.gpu is None else share.gpu,
+        "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+        "TF_NUM_INTRAOP_THREADS": str(share.threads),
+        # With a single thread, an op that waits for Python would hold up the collectives.
+        "TF_NUM_INTEROP_THREADS": str(max(2, share.threads)),
+    }

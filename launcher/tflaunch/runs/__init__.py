@@ -1,0 +1,1 @@
+"""Starting, planning and cleaning runs: what the commands call."""

@@ -1,0 +1,57 @@
+"""Asking remote hosts to remove old runs."""
+
+from __future__ import annotations
+
+import tempfile
+import time
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from tflaunch.config.config import HostConfig, Remote
+from tflaunch.transports import ssh
+from tflaunch.transports.link import Link, Loss
+from tflaunch.wire.channel import Poller
+from tflaunch.wire.protocol import Message
+
+TIMEOUT = 600.0
+
+
+def clean(
+    hosts: Sequence[HostConfig],
+    remote: Remote,
+    *,
+    only: str | None = None,
+    spare: Sequence[str] = (),
+    everything: bool = False,
+) -> dict[str, Message | Loss]:
+    """What each remote host removed, or why it could not be asked."""
+    poller, links = Poller(), {}
+    results: dict[str, Message | Loss] = {}
+
+    def hear(name: str, message: Message) -> None:
+        results.setdefault(name, message if message["type"] == "cleaned" else Loss(message["reason"]))
+
+    def lose(name: str, loss: Loss) -> None:
+        results.setdefault(name, loss)
+
+    with tempfile.TemporaryDirectory() as logs:
+        for number, host in enumerate(host for host in hosts if not host.is_local):
+            links[host.name] = Link(
+                poller,
+                ssh.route(host, remote),
+                Path(logs, str(number)),
+                partial(hear, host.name),
+                partial(lose, host.name),
+            )
+            links[host.name].send(
+                {"type": "clean", "workdir": remote.workdir, "only": only, "spare": spare, "everything": everything}
+            )
+        deadline = time.monotonic() + TIMEOUT
+        while len(results) < len(links) and time.monotonic() < deadline:
+            poller.poll(1)
+        for link in links.values():
+            link.close()
+        for link in links.values():
+            link.wait(time.monotonic() + 2)
+    return {name: results.get(name, Loss("it does not answer")) for name in links}

@@ -1,0 +1,54 @@
+"""What `--dry-run` prints."""
+
+from __future__ import annotations
+
+import os
+import shlex
+
+from tflaunch import text
+from tflaunch.agent import machine
+from tflaunch.config import placement
+from tflaunch.config.config import HostConfig, RunConfig
+from tflaunch.config.hosts import split_target
+from tflaunch.store import runs
+from tflaunch.supervisor import launches
+from tflaunch.transports import shipment
+
+FIRST_SHOWN_PORT = 20000
+
+
+def _address(config: RunConfig, host: HostConfig) -> str:
+    return "127.0.0.1" if len(config.hosts) == 1 else host.address or split_target(host.name)[1]
+
+
+def describe(config: RunConfig, env: dict[str, str]) -> str:
+    here, unknown = machine.inspect({**os.environ, **env}), placement.Machine([], 1, [])
+    machines = {host.name: here if host.is_local else unknown for host in config.hosts}
+    slots = {host.name: placement.slots(host, machines[host.name]) for host in config.hosts if not host.spare}
+    seats = launches.seat(config, placement.place(slots, config.workers or sum(slots.values())), machines)
+    first_port = config.ports[0] if config.ports else FIRST_SHOWN_PORT
+    endpoints = [placement.endpoint(_address(config, seat.host), first_port + seat.index) for seat in seats]
+    name = config.name or next(runs.free_names(config.script, runs.runs_folder()))
+    lines = [
+        f"{name}: {text.plural(len(seats), 'worker')} in {config.project}",
+        "Nothing is started. The ports are examples: free ones are chosen at the start.",
+    ]
+    if config.has_remote_hosts:
+        files = shipment.gather(config).files
+        size = text.size(sum(size for size, *_ in files.values()))
+        lines.append(
+            f"No host was contacted, so their GPUs and addresses are not known. Each gets {text.plural(len(files), 'file')} ({size})."
+        )
+    lines += [f"{host.name} is a spare." for host in config.hosts if host.spare]
+    for seat in seats:
+        device = "no GPU" if seat.share.gpu is None else f"GPU {seat.share.gpu}"
+        lines += [
+            "",
+            f"rank {seat.rank} on {seat.host.name}"
+            + f": {text.plural(seat.share.threads, 'core')}, {device}" * seat.host.is_local,
+            f"  {shlex.join([seat.host.python, config.script, *config.args])}",
+            f"  TF_CONFIG={placement.tf_config(endpoints, seat.rank)}",
+            *([] if seat.share.gpu is None else [f"  CUDA_VISIBLE_DEVICES={seat.share.gpu}"]),
+            *(f"  {key}=***" for key in env),
+        ]
+    return text.printable("\n".join(lines) + "\n")

@@ -1,0 +1,194 @@
+"""Merging flags, the spec and defaults into a run's settings. A flag beats the spec, and the spec beats a default."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import shutil
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from tflaunch.agent import machine
+from tflaunch.config import values
+from tflaunch.config.config import LOCALHOST, HostConfig, Remote, RunConfig
+from tflaunch.errors import UsageError
+from tflaunch.runs import interpreter
+from tflaunch.store import stored as stored_files
+from tflaunch.store.paths import RunPaths
+from tflaunch.transports import slurm
+from tflaunch.wire.protocol import ALLREDUCE_PROGRAM, INPUT_MODES, Training
+
+if TYPE_CHECKING:
+    from tflaunch.config.model import Host, Spec
+
+T = TypeVar("T")
+
+_RESERVED = ("TF_CONFIG", "TFLAUNCH_RANK", "TFLAUNCH_WORLD_SIZE", "TFLAUNCH_ATTEMPT", "TFLAUNCH_RUN_DIR")
+
+
+@dataclass
+class Flags:
+    script: str
+    args: list[str] | None = None
+    workers: int | None = None
+    cluster: Path | None = None
+    python: str | None = None
+    gpus: str | None = None
+    cores: int | None = None
+    name: str | None = None
+    max_restarts: int | None = None
+    min_workers: int | None = None
+    hang_timeout: str | None = None
+    checkpoint_every: str | None = None
+    checkpoint_dir: Path | None = None
+    checkpoint_keep: int | None = None
+    seed: int | None = None
+    env: list[str] | None = None
+    raw: bool = False
+    input: str | None = None
+    no_guard: bool = False
+    no_gradient_check: bool = False
+    local_batchnorm: bool = False
+    allow_untested_keras: bool = False
+
+    @classmethod
+    def among(cls, parameters: dict[str, Any]) -> Flags:
+        return cls(**{field.name: parameters[field.name] for field in fields(cls) if field.name in parameters})
+
+
+def find_spec(path: Path | None) -> Spec:
+    from tflaunch.config.load import load_spec
+    from tflaunch.config.model import Spec
+
+    default = Path("cluster.yaml")
+    return load_spec(path or default) if path or os.path.lexists(default) else Spec()
+
+
+def resolve(flags: Flags, *, local: bool = False) -> tuple[RunConfig, dict[str, str]]:
+    """The settings, and the environment, which is kept apart because it may hold secrets."""
+    spec = find_spec(flags.cluster)
+    if flags.input not in (None, *INPUT_MODES):
+        raise UsageError(f"--input: {values.quoted(flags.input or '')} is not one of {', '.join(INPUT_MODES)}.")
+    env = {**spec.env, **dict(map(_variable, flags.env or []))}
+    for key in env.keys() & _RESERVED:
+        raise UsageError(f"tflaunch sets {key} for each worker, so it cannot be given. Remove it.")
+    here = HostConfig(LOCALHOST, interpreter.choose(flags.python), gpus=_local_gpus(flags.gpus))
+    config = RunConfig(
+        script=flags.script,
+        args=flags.args or [],
+        project=os.getcwd(),
+        hosts=[here] if local or not spec.hosts else [_host(entry, spec, here) for entry in spec.hosts],
+        ports=spec.ports,
+        remote=remote_settings(spec),
+        name=_parse("--name", values.check_name, flags.name) or spec.name,
+        workers=flags.workers or spec.workers,
+        cores=flags.cores,
+        raw=flags.raw,
+        min_workers=flags.min_workers or spec.recovery.min_workers,
+        max_restarts=spec.recovery.max_restarts if flags.max_restarts is None else flags.max_restarts,
+        hang_timeout=_parse("--hang-timeout", values.parse_duration, flags.hang_timeout) or spec.recovery.hang_timeout,
+        checkpoint_dir=os.path.abspath(flags.checkpoint_dir) if flags.checkpoint_dir else spec.checkpoint.dir,
+        training=Training(
+            seed=secrets.randbelow(2**31) if flags.seed is None else flags.seed,
+            cpus=len(machine.cpus()),
+            checkpoint_every=_parse("--checkpoint-every", values.parse_interval, flags.checkpoint_every)
+            or spec.checkpoint.every,
+            checkpoint_keep=flags.checkpoint_keep or spec.checkpoint.keep or Training.checkpoint_keep,
+            input=flags.input or Training.input,
+            guard=not flags.no_guard,
+            gradient_check=not flags.no_gradient_check,
+            sync_batchnorm=not flags.local_batchnorm,
+            allow_untested_keras=flags.allow_untested_keras,
+        ),
+    )
+    if not local:
+        _choose_scheduler(config, spec)
+    if flags.min_workers and config.workers and flags.min_workers > config.workers:
+        raise UsageError(f"--min-workers {flags.min_workers} is more than the {config.workers} workers of the run.")
+    _check_files(config)
+    return config, env
+
+
+def _choose_scheduler(config: RunConfig, spec: Spec) -> None:
+    if spec.kubernetes:
+        config.scheduler, config.scheduler_settings = "kubernetes", spec.kubernetes.model_dump()
+    elif slurm.in_allocation() and not spec.hosts:
+        if os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":
+            raise UsageError(
+                "srun has started several copies of tflaunch. Run it once, without srun: it uses all nodes."
+            )
+        config.in_allocation, config.hosts = True, slurm.nodes(config.hosts[0])
+    elif spec.slurm:
+        config.in_allocation, config.scheduler, config.scheduler_settings = True, "slurm", spec.slurm.model_dump()
+
+
+def stored(paths: RunPaths, workers: int | None) -> RunConfig:
+    """The settings for `restart`."""
+    config = stored_files.config(paths)
+    if config.external:
+        raise UsageError(f"{config.name} was started by `tflaunch worker`. The same commands continue it.")
+    if config.in_allocation and not config.scheduler and not slurm.in_allocation():
+        raise UsageError(f"{config.name} ran in a Slurm allocation. Get one, as with salloc, and restart it there.")
+    _check_files(config)
+    return replace(config, workers=workers or config.workers)
+
+
+def _check_files(config: RunConfig) -> None:
+    script = config.script if config.project == os.getcwd() else os.path.join(config.project, config.script)
+    here = (host.python for host in config.hosts if host.is_local or config.in_allocation)
+    if config.script != ALLREDUCE_PROGRAM:
+        interpreter.check_script(script, next(here, sys.executable))
+    if config.has_remote_hosts:
+        from tflaunch.transports import shipment
+
+        if not shutil.which("ssh"):
+            raise UsageError("the spec lists hosts, and there is no `ssh` here. Install the OpenSSH client.")
+        shipment.gather(config)
+
+
+def remote_settings(spec: Spec) -> Remote:
+    workdir, max_upload = spec.workdir or Remote.workdir, spec.max_upload or Remote.max_upload
+    return Remote(workdir, spec.setup, spec.include, max_upload, spec.ssh.config, spec.ssh.options)
+
+
+def remote_host(entry: Host, spec: Spec) -> HostConfig:
+    return HostConfig(
+        entry.host, entry.python or spec.python or "python3", entry.workers, entry.gpus, entry.address, entry.spare
+    )
+
+
+def _host(entry: Host, spec: Spec, here: HostConfig) -> HostConfig:
+    host = remote_host(entry, spec)
+    if host.is_local:
+        host.python = interpreter.choose(entry.python) if entry.python else here.python
+        host.gpus = entry.gpus if here.gpus is None else here.gpus
+    elif here.gpus == []:  # `--gpus none` hides every accelerator
+        host.gpus = []
+    return host
+
+
+def _parse(flag: str, parse: Callable[[str], T], given: str | None) -> T | None:
+    try:
+        return None if given is None else parse(given)
+    except ValueError as error:
+        raise UsageError(f"{flag}: {error}") from None
+
+
+def _variable(given: str) -> tuple[str, str]:
+    key, has_value, value = given.partition("=")
+    _parse("--env", values.check_env_key, key)
+    if not has_value and key not in os.environ:
+        raise UsageError(
+            f"--env {key}: it is not set here, so there is nothing to forward. Set it, or write {key}=VALUE."
+        )
+    return key, value if has_value else os.environ[key]
+
+
+def _local_gpus(given: str | None) -> list[int] | None:
+    gpus = _parse("--gpus", values.parse_gpus, given)
+    if gpus and (present := len(machine.inspect({}).gpus)) and max(gpus) >= present:
+        raise UsageError(f"--gpus: this machine has GPUs 0 to {present - 1}, and no GPU {max(gpus)}.")
+    return gpus

@@ -1,0 +1,1 @@
+"""What tflaunch's processes say to each other, and the channel that carries it."""

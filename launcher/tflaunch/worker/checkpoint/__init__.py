@@ -1,0 +1,1 @@
+"""Saving a loop's state and files, and finding them again."""

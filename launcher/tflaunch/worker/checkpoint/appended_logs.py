@@ -1,0 +1,93 @@
+"""Taking a `CSVLogger(append=True)` file back to a checkpoint, without losing a row that something else wrote.
+
+Each row is noted before it is written. Every worker formats the same rows and notes them, so that whichever host has
+the chief next knows them.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from tflaunch.worker.core.runtime import run
+
+_rows: defaultdict[str, list[int]] = defaultdict(list)  # by path: checksums of this run's rows that stand in the file
+
+
+class NotingFile:
+    """Stands in for the logger's open file."""
+
+    def __init__(self, file: Any, path: str, fit: int) -> None:
+        self._file, self._path, self._fit = file, path, fit
+        _rows.setdefault(path, [])
+
+    def write(self, text: str) -> Any:
+        _note(self._path, self._fit, map(zlib.crc32, text.encode(self._file.encoding).splitlines(keepends=True)))
+        return self._file.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
+
+
+def _note(path: str, fit: int | None, rows: Iterable[int]) -> None:
+    _rows[path] += (rows := list(rows))
+    with suppress(OSError), open(run.paths.internal / f"rows-{run.attempt}-{run.rank}.jsonl", "a") as ledger:
+        ledger.write(json.dumps([path, fit, rows]) + "\n")
+
+
+def _earlier_rows(path: str, fit: int | None = None) -> Counter[int]:
+    """An attempt writes again what the one before it lost, so a row counts as often as any one attempt has it."""
+    found: Counter[int] = Counter()
+    for ledger in run.paths.internal.glob("rows-*.jsonl"):
+        own: Counter[int] = Counter()
+        with suppress(OSError, ValueError):
+            for noted, its_fit, rows in map(json.loads, ledger.read_text().splitlines()):
+                if noted == path and fit in (None, its_fit):
+                    own.update(rows)
+        found |= own
+    return found
+
+
+def written() -> dict[str, list[int]]:
+    """For a checkpoint."""
+    return {path: list(rows) for path, rows in _rows.items()}
+
+
+def adopt(path: str, rows: list[int]) -> None:
+    """Go on from a checkpoint's rows."""
+    _note(path, None, (Counter(rows) - Counter(_rows[path])).elements())
+    _rows[path] = list(rows)
+
+
+def restore(path: str, saved: bytes) -> None:
+    """Make the file what it was, followed by all that others have added since."""
+    ours = Counter(_rows[path])
+    known = Counter(map(zlib.crc32, saved.splitlines(keepends=True))) + (_earlier_rows(path) - ours)
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    _rewrite(path, 0, saved, known)
+
+
+def undo(path: str, fit: int, start: int) -> None:
+    """Remove the rows of a fit that no checkpoint covers. It began to write at `start`."""
+    _rewrite(path, start, b"", _earlier_rows(path, fit))
+
+
+def _rewrite(path: str, start: int, first: bytes, dropped: Counter[int]) -> None:
+    """In place, since another program may hold the file open."""
+    with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
+        file.seek(start)
+        old, kept = file.read(), [first]
+        for line in [] if first.startswith(old) else old.splitlines(keepends=True):
+            if dropped[zlib.crc32(line)] > 0:
+                dropped[zlib.crc32(line)] -= 1
+            else:
+                kept.append(line)
+        if (new := b"".join(kept)) != old:
+            file.seek(start)
+            file.write(new)
+            file.truncate()

@@ -1,0 +1,151 @@
+"""Finding the checkpoint that belongs to a call of `fit`. The chief looks, and hands it to the others."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tflaunch.store import checkpoints
+from tflaunch.store.checkpoints import Position
+from tflaunch.worker.checkpoint import snapshot
+from tflaunch.worker.core import collectives, sources
+from tflaunch.worker.core.runtime import run
+from tflaunch.worker.identity import agreement, call, matching, place, weights
+from tflaunch.worker.identity.matching import Call, Candidate
+
+START_OVER = "To train from the start, use `tflaunch restart --fresh`"
+
+
+@dataclass
+class Saved:
+    position: Position
+    content: dict[str, Any]
+    arrays: list[Any]
+    edited: bool  # whether the user has changed the code or a setting since
+
+    def get(self, key: str) -> Any:
+        return snapshot.unpack(self.content[key], self.arrays)
+
+
+@dataclass
+class Claim:
+    number: int  # of the call, among those of the run
+    call: Call
+    saved: Saved | None  # by an earlier attempt
+    trail: weights.Trail
+
+    @property
+    def saves_first_step(self) -> bool:
+        """Nothing else would bring back the weights that this call drew, should the script skip the calls before it.
+        The rounds of a loop over one model draw none.
+        """
+        return not self.saved and self.number > 0 and (self.call["has_drawn"] or not self.call["in_loop"])
+
+
+def fetch(position: Position, blob: str, wanted: bool = True) -> bytes | None:
+    """A blob, from this host's disk where it is there, else from the chief. Every worker must call."""
+    data = None
+    if wanted:
+        with suppress(checkpoints.Damaged):
+            data = checkpoints.read_blob(Path(run.settings.checkpoint_dir, position.name), blob)
+    if any(collectives.share(wanted and data is None)):
+        if run.is_chief and data is None:
+            data = checkpoints.read_blob(Path(run.settings.checkpoint_dir, position.name), blob)
+        data = collectives.broadcast(data or b"")
+    return data
+
+
+class Catalog:
+    def __init__(self) -> None:
+        self._folder = Path(run.settings.checkpoint_dir)
+        self._unclaimed: dict[int, list[Position]] = {}  # by fit, newest first
+        self._candidates: dict[int, Candidate] = {}
+        self._calls, self._next_fit = itertools.count(), 0
+        if run.is_chief:
+            for position in sorted(checkpoints.scan(self._folder), key=lambda p: (-p.fit, p), reverse=True):
+                self._unclaimed.setdefault(position.fit, []).append(position)
+            self._next_fit = 1 + max(self._unclaimed, default=-1)
+            if run.settings.expected_step is not None and not self._unclaimed:
+                run.refuse(
+                    f"the checkpoint of step {run.settings.expected_step:,} is gone from {self._folder}. {START_OVER}"
+                )
+
+    def claim(self, subject: call.Subject, arrays: int | None = None) -> Claim:
+        """Find the call's checkpoint, and check that all workers have made the same call."""
+        settings, start = call.settings(subject), weights.mark(subject.variables())
+        described = call.describe(subject, settings, arrays)
+        trails = collectives.share(sorted(set(weights.trails().get(start, []))))
+        choice = self._choose(described, {trail for own in trails for trail in own}) if run.is_chief else None
+        fit, known, name, content, edited = json.loads(collectives.broadcast(json.dumps(choice).encode()))
+        position = name and Position.parse(name)
+        # Where the script resumes by itself, each worker may find its own files. The checkpoint then overrides them.
+        if not (position and any(trails)):
+            epochs = {key: described[key] for key in ("epochs", "initial_epoch") if edited or not position}
+            agreement.compare(subject, settings, epochs)
+        saved = None
+        if position:
+            data = fetch(position, content["arrays"])
+            assert data is not None
+            saved = Saved(position, content, snapshot.from_bytes(content["layout"], data), edited)
+        return Claim(fit, known, saved, weights.Trail(known["id"], start, subject.variables))
+
+    def discard_later(self) -> None:
+        """This call trains on, so what later calls made of its old result is void."""
+        self._unclaimed.clear()
+
+    def _choose(self, described: Call, trails: set[str]) -> tuple[int, Call, str | None, Any, bool]:
+        described = {**described, "id": f"{run.attempt}-{next(self._calls)}"}
+        lines = functools.cache(lambda: place.lines_of(sources.loaded()))
+        candidates = list(map(self._candidate, self._unclaimed))
+        choice = matching.choose(described, candidates, trails, lambda line: line in lines())
+        if choice.notice:
+            run.notice(choice.notice)
+        if not (choice.candidate and choice.call):
+            self._next_fit += 1
+            return self._next_fit - 1, described, None, None, False
+        fit = choice.candidate.fit
+        position, content = self._newest(fit, _read_whole)
+        self._unclaimed = {other: positions for other, positions in self._unclaimed.items() if other > fit}
+        return fit, choice.call, position.name, content, choice.edited
+
+    def _candidate(self, fit: int) -> Candidate:
+        if fit not in self._candidates:
+            position, content = self._newest(fit, checkpoints.read_manifest)
+            self._candidates[fit] = Candidate(
+                fit,
+                content["call"],
+                finished=position.end,
+                stopped=content.get("stopped", False),
+                by_user=position.attempt < run.settings.launch,
+                resized=content["call"].get("world", run.world) != run.world,
+            )
+        return self._candidates[fit]
+
+    def _newest(self, fit: int, read: Callable[[Path], Any]) -> tuple[Position, Any]:
+        positions = self._unclaimed[fit]
+        while positions:
+            try:
+                return positions[0], read(self._folder / positions[0].name)
+            except checkpoints.Damaged as damage:
+                run.notice(f"skipped the damaged checkpoint {positions.pop(0).name}: {damage}")
+            except checkpoints.TooNew as error:
+                run.refuse(str(error))
+        run.refuse(f"no checkpoint in {self._folder} is usable. {START_OVER}")
+
+
+def _read_whole(checkpoint: Path) -> Any:
+    content = checkpoints.read_manifest(checkpoint)
+    for blob in checkpoints.blobs(content):
+        checkpoints.check_blob(checkpoint, blob)
+    return content
+
+
+@functools.cache
+def catalog() -> Catalog:
+    return Catalog()

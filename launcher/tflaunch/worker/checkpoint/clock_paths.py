@@ -1,0 +1,90 @@
+"""Keeping one log folder when the script names it by the clock, and so differently in each worker and attempt.
+
+The first name wins. The others become links to it while the worker lives, so that whatever the script does with its
+own name, such as loading the best model, still works.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from tflaunch.store.files import write_atomically
+from tflaunch.worker.checkpoint import artifacts
+from tflaunch.worker.core import collectives, side_effects
+from tflaunch.worker.core.runtime import run
+
+_ATTRIBUTES = {"TensorBoard": "log_dir", "CSVLogger": "filename", "ModelCheckpoint": "filepath"}
+_CLOCK = re.compile(r"[0-9](?:[_.:T -]?[0-9]){5,}")
+
+
+def settle(fit: int, callbacks: list[Any], saved: list[str] | None) -> list[str]:
+    """Point the writers of this `fit` at the paths that it first used, and return those."""
+    writers = [
+        (callback, _ATTRIBUTES[cls.__name__])
+        for callback in callbacks
+        for cls in type(callback).__mro__
+        if cls.__name__ in _ATTRIBUTES and cls.__module__.startswith(("keras.", "tf_keras."))
+    ]
+    writers = [writer for writer in writers if side_effects.local_path(getattr(*writer, None))]
+    own = [artifacts.portable(os.path.realpath(getattr(*writer))) for writer in writers]
+    first = collectives.share((saved or _remember(fit, own)) if run.is_chief else None)[0]
+    # A rank may have callbacks that the chief lacks, so paths pair up by their form.
+    for writer, name in zip(writers, own, strict=True):
+        alike = [other for other in first if _CLOCK.sub("#", other) == _CLOCK.sub("#", name)]
+        if alike and name not in alike:
+            _redirect(writer, Path(artifacts.located(name)), Path(artifacts.located(alike[0])))
+    return [artifacts.portable(os.path.realpath(getattr(*writer))) for writer in writers]
+
+
+def _remember(fit: int, own: list[str]) -> list[str]:
+    record = run.paths.internal / f"paths-{run.settings.launch}-{fit}.json"
+    with suppress(OSError, ValueError):
+        return list(json.loads(record.read_bytes()))
+    with suppress(OSError):
+        if own:
+            write_atomically(record, json.dumps(own).encode())
+    return own
+
+
+def _redirect(writer: tuple[Any, str], own: Path, first: Path) -> None:
+    depth = next(n for n, (a, b) in enumerate(zip(own.parts, first.parts, strict=True), 1) if a != b)
+    link, target = Path(*own.parts[:depth]), Path(*first.parts[:depth])
+    if run.is_chief:
+        run.notice(f"logs and models go on in {target}, where the first attempt began them", "info")
+    with side_effects.one_at_a_time():
+        if link.is_dir() and not link.is_symlink() and _is_new(link, own):
+            _merge(link, target)
+        if "{" not in link.name and not os.path.lexists(link):
+            (target if depth < len(own.parts) or writer[1] == "log_dir" else target.parent).mkdir(
+                parents=True, exist_ok=True
+            )
+            link.parent.mkdir(parents=True, exist_ok=True)
+            with open(run.scratch / "links", "a") as links:  # for the agent, should this worker be killed
+                links.write(json.dumps(str(link)) + "\n")
+            link.symlink_to(target)
+    setattr(*writer, str(first))
+
+
+def _is_new(folder: Path, inner: Path) -> bool:
+    """A folder from before this attempt is the user's, and stays as it is."""
+    made = any(
+        side_effects.made_in_this_attempt(str(path)) for path in (inner, *inner.parents) if path.is_relative_to(folder)
+    )
+    return made or not any(folder.iterdir())
+
+
+def _merge(folder: Path, target: Path) -> None:
+    for path in sorted(folder.rglob("*")):
+        kept = target / path.relative_to(folder)
+        if path.is_dir():
+            kept.mkdir(parents=True, exist_ok=True)
+        elif not kept.exists():
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(path, kept)
+    shutil.rmtree(folder)

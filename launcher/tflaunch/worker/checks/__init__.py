@@ -1,0 +1,1 @@
+"""Checking that the workers agree, and that a step gives the same result cut as whole."""

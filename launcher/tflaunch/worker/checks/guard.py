@@ -1,0 +1,139 @@
+"""Checking, while training, that all workers cut from the same batches and hold the same weights."""
+
+from __future__ import annotations
+
+import os
+import zlib
+from typing import Any
+
+import numpy as np
+import optree
+import tensorflow as tf
+
+from tflaunch.worker.checkpoint import snapshot
+from tflaunch.worker.core import collectives
+from tflaunch.worker.core.runtime import run
+from tflaunch.worker.step import pipelines
+from tflaunch.worker.step.feed import Batch
+from tflaunch.worker.step.pipelines import Traits
+
+WEIGHTS_EVERY = 500  # steps
+ROUNDING = 1e-5  # unlike processors may round an update differently
+_BATCH_SAMPLE = 2**14  # values
+_ARRAY_SAMPLE = 2**22
+_FLOAT_BITS = 2**24 - 1  # a fingerprint travels as a float32
+
+_CAUSES = (
+    "The usual causes are a seed taken from the clock or the process id, and a file list that is not sorted. "
+    "If each worker is meant to have its own data, say so with --input own"
+)
+
+
+def _checksum(value: Any, sample: int, start: int = 0, *, paths: bool = False) -> int:
+    if isinstance(value, tf.RaggedTensor | tf.SparseTensor):
+        value = value.flat_values if isinstance(value, tf.RaggedTensor) else value.values
+    elif hasattr(value, "tocsr"):
+        value = value.tocsr().data
+    if hasattr(value, "_numpy"):
+        value = value._numpy()
+    shape = getattr(value, "shape", ())
+    if shape and (step := int(np.prod(shape)) // sample) > 1:  # take rows first: it may be mapped from disk
+        value = getattr(value, "iloc", value)[:: max(1, min(step, shape[0] // 256))]
+    flat = np.asarray(value).reshape(-1)
+    flat = flat[:: (flat.size // sample) | 1]
+    if flat.dtype.hasobject:
+        items = [os.path.basename(item) if paths and isinstance(item, bytes) else item for item in flat.tolist()]
+        return zlib.crc32(repr((tuple(shape), items)).encode(errors="replace"), start)
+    return zlib.crc32(flat.tobytes(), zlib.crc32(repr(tuple(shape)).encode(), start))
+
+
+def fingerprint_data(*data: Any) -> int | None:
+    """Of arrays, or of the tensors that a dataset starts from. Folders may differ between hosts, so only names count."""
+    leaves = optree.tree_leaves(data)
+    is_dataset = bool(leaves) and isinstance(leaves[0], tf.data.Dataset)
+    if is_dataset:
+        leaves = [leaf for stage in pipelines.stages(leaves[0]) for leaf in getattr(stage, "_tensors", [])]
+    arrays = [leaf for leaf in leaves if hasattr(leaf, "shape") and getattr(leaf, "dtype", None) is not tf.variant]
+    checksum = 0
+    for array in arrays:
+        checksum = _checksum(array, _ARRAY_SAMPLE, checksum, paths=is_dataset)
+    return checksum if arrays else None
+
+
+def compare_data(fingerprints: list[Any]) -> None:
+    if run.settings.training.guard and (odd := collectives.odd_one(fingerprints)) is not None:
+        run.diverge(odd, f"the data that it gave to fit differs from the other workers' data. {_CAUSES}")
+
+
+def fingerprint_batch(batch: Batch, traits: Traits) -> list[int]:
+    """One for the inputs, and one for all that must agree even where the inputs are augmented."""
+    sums = [0, zlib.crc32(b"%d %d" % (batch.rows, batch.is_last))]
+    if not traits.races:
+        parts = batch.structure.children()
+        inputs = parts[0].num_leaves if traits.varies and len(parts) > 1 else 0
+        for index, leaf in enumerate(batch.leaves):
+            sums[index >= inputs] = _checksum(leaf, _BATCH_SAMPLE, sums[index >= inputs])
+    return [checksum & _FLOAT_BITS for checksum in sums]
+
+
+def compare_batches(ballots: list[list[int]]) -> None:
+    if any(ballot[1] != ballots[0][1] for ballot in ballots):
+        odd = collectives.odd_one([ballot[1] for ballot in ballots])
+        run.diverge(odd or 0, f"its batch differs from the other workers' batch, in content or in number. {_CAUSES}")
+    if any(ballot[0] != ballots[0][0] for ballot in ballots):
+        run.notice(
+            "the inputs differ between workers while their targets agree. That is taken for random augmentation, "
+            "so the result is only statistically equal to that of one process"
+        )
+
+
+def _values(variables: list[Any]) -> list[Any]:
+    return [np.asarray(snapshot.backing(variable).read_value()._numpy()) for variable in variables]
+
+
+def _agree(occasion: str, variables: list[Any]) -> bool:
+    checksum = 0
+    for value in _values(variables):
+        checksum = zlib.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data, checksum)
+    answers = collectives.meet(occasion, [checksum, zlib.crc32(repr([tuple(v.shape) for v in variables]).encode())])
+    if (odd := collectives.odd_one([shapes for _, shapes in answers])) is not None:
+        run.diverge(odd, f"its model has other variables than the other workers' model. {_CAUSES}")
+    return collectives.odd_one(answers) is None
+
+
+def _copy_from_chief(variables: list[Any]) -> None:
+    layout, parts = snapshot.to_bytes(_values(variables))
+    values = snapshot.from_bytes(layout, collectives.broadcast(b"".join(parts) if run.is_chief else b""))
+    for variable, value in zip(variables, values, strict=True):
+        snapshot.backing(variable).assign(value)
+
+
+def align(variables: list[Any]) -> None:
+    """Start from the chief's weights, as the strategy itself would."""
+    if not _agree("the first step", variables):
+        run.notice("the workers began with different weights or seeds, so all take the chief's", "info")
+        _copy_from_chief(variables)
+
+
+def compare_weights(variables: list[Any]) -> None:
+    if not run.settings.training.guard or run.world == 1 or _agree("a comparison of weights", variables):
+        return
+    sketches = collectives.share([_sketch(value) for value in _values(variables)])
+    for index, variable in enumerate(variables):
+        table = np.array([sketch[index] for sketch in sketches])
+        apart = np.abs(table - np.median(table, axis=0)).max(axis=1) > ROUNDING * table[:, 0].max()
+        apart |= np.isnan(table[:, 0]) != np.isnan(table[0, 0])
+        if apart.any():
+            run.diverge(
+                int(np.flatnonzero(apart)[-1]),
+                f"{snapshot.name_of(variable)} differs between workers. A callback or a layer changes it from "
+                "something that only one worker has, such as its rank, its clock or its own rows",
+            )
+    _copy_from_chief(variables)
+
+
+def _sketch(value: Any) -> list[float]:
+    """A norm and two projections: enough to tell rounding from a real difference."""
+    flat = value.reshape(-1).astype(np.float64)
+    signs = np.random.default_rng(0).integers(0, 2, (2, flat.size), np.int8) * 2 - 1
+    return [float(np.linalg.norm(flat)), *map(float, signs @ flat)]

@@ -1,0 +1,92 @@
+"""Taking back what a rehearsal does to variables and optimizers."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src.utils.tracking import Tracker
+from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, ResourceVariable
+
+from tflaunch.worker.checkpoint import snapshot
+
+Before = dict[int, tuple[Any, Any]]  # variables by their id, each with the value to put back
+
+_WRITES = [
+    (cls, name)
+    for cls in (BaseResourceVariable, ResourceVariable)
+    for name in vars(cls)
+    if name.startswith(("assign", "scatter_", "batch_scatter"))
+]
+
+
+def keep(before: Before, variable: Any) -> None:
+    if id(variable) not in before:
+        with tf.device("CPU:0"):  # an accelerator may have no room for a second copy of the weights and their slots
+            before[id(variable)] = variable, variable.read_value()
+
+
+@contextmanager
+def undone() -> Iterator[Before]:
+    """Put back every variable that this thread writes meanwhile."""
+    before: Before = {}
+    thread = threading.get_ident()
+
+    def noting(original: Any, variable_of: Any) -> Any:
+        def write(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() == thread and tf.executing_eagerly():
+                keep(before, variable_of(self))
+            return original(self, *args, **kwargs)
+
+        return write
+
+    targets = [(cls, name, lambda v: v) for cls, name in _WRITES]
+    targets.append((tf.random.Generator, "skip", lambda generator: snapshot.backing(generator.state)))
+    try:
+        with ExitStack() as stack:
+            for owner, name, variable_of in targets:
+                stack.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, noting(getattr(owner, name), variable_of))
+            yield before
+    finally:
+        while before:
+            variable, value = before.popitem()[1]
+            variable.assign(value, read_value=False)
+
+
+def remember(optimizer: Any) -> Callable[[], None]:
+    """A function that gives the optimizer, and those in it, the attributes of now. It makes a built one unbuilt again."""
+    contents: dict[int, tuple[Any, Any]] = {}
+    waiting = [optimizer]
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, dict):  # TensorFlow puts a proxy before a dict that it tracks
+            value = getattr(value, "__wrapped__", value)
+        if id(value) in contents:
+            continue
+        if isinstance(value, keras.optimizers.Optimizer | Tracker):
+            waiting.append(vars(value))
+        elif isinstance(value, tuple):
+            waiting += value
+        elif isinstance(value, dict | list | set):
+            held = dict(value) if isinstance(value, dict) else list(value)
+            contents[id(value)] = value, held
+            waiting += held.values() if isinstance(held, dict) else held
+            if hasattr(value, "__dict__"):  # and keeps a tracked list's items in an attribute
+                waiting.append(vars(value))
+
+    def restore() -> None:
+        # Through the base classes, since the tracking ones would take note of it.
+        for value, held in contents.values():
+            if isinstance(value, list):
+                list.__setitem__(value, slice(None), held)
+            else:
+                base: Any = next(cls for cls in type(value).__mro__ if cls.__module__ in ("builtins", "collections"))
+                base.clear(value)
+                base.update(value, held)
+
+    return restore

@@ -1,0 +1,225 @@
+"""TensorFlow's collectives over the strategy's group, for use inside a step and between steps.
+
+The strategy's own wrappers draw a new instance key for each call, which costs a round trip to the chief. Here the key
+follows from the size, and a token keeps the calls in program order, so a key is never in use twice at once.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tflaunch.worker.core import side_effects, strategy
+from tflaunch.worker.core.runtime import run
+
+Tensor = Any
+
+GATHER_BELOW = 2**19  # bytes
+BUCKET = 2**20
+
+_FIRST_KEY = 2**30  # far above the strategy's own
+_DTYPES = (tf.float32, tf.float64, tf.int64)
+MAX_BUCKETS = 8
+_SLOT = 256  # bytes that each worker brings to a meeting; more takes a second exchange
+_CHUNK = 2**24
+
+_compiling = False
+_timings: list[tuple[Any, list[Tensor]]] = []
+
+
+def current_graph() -> Any:
+    return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+
+
+@contextmanager
+def timed() -> Iterator[list[Tensor]]:
+    """Collects the seconds that each exchange takes, but for those in a nested function or branch."""
+    _timings.append((current_graph(), []))
+    try:
+        yield _timings[-1][1]
+    finally:
+        _timings.pop()
+
+
+def _clock_after(tensor: Tensor) -> Tensor:
+    with tf.device("CPU:0"), tf.control_dependencies([tensor]):
+        return tf.timestamp()
+
+
+@functools.cache
+def _group(on_host: bool) -> tuple[int, str, str, Tensor]:
+    extended = strategy.connected().extended
+    launcher = (extended._host_cross_device_ops if on_host else extended._cross_device_ops)._launchers[0]
+    hint = "RING" if on_host else extended._communication_options.implementation.value
+    with tf.init_scope(), tf.device(launcher._device):
+        token = tf.raw_ops.VarHandleOp(dtype=tf.float32, shape=[], shared_name=f"tflaunch_order_{on_host}")
+    return launcher._group_key, launcher._device, hint, token
+
+
+@contextmanager
+def compiled(wanted: bool) -> Iterator[None]:
+    """Mark the ops made meanwhile for XLA, or keep them from it. It has no kernels for collectives across workers."""
+    global _compiling
+    outer, _compiling = _compiling, wanted
+    try:
+        with tf.xla.experimental.jit_scope(wanted) if wanted != outer and current_graph() else nullcontext():
+            yield
+    finally:
+        _compiling = outer
+
+
+def is_compiling() -> bool:
+    return _compiling
+
+
+@compiled(False)
+def _collective(op: Any, flat: Tensor, on_host: bool, **attributes: Any) -> Tensor:
+    group_key, device, hint, token = _group(on_host)
+    size = flat.shape[0] if flat.shape[0] is not None else tf.size(flat)
+    kind = _DTYPES.index(flat.dtype) + 4 * bool(attributes)
+    began = _clock_after(flat) if _timings and _timings[-1][0] is current_graph() else None
+    with tf.device(device), tf.control_dependencies([] if began is None else [began]):
+        result = op(
+            input=flat,
+            group_size=run.world,
+            group_key=group_key,
+            instance_key=_FIRST_KEY + size % (_FIRST_KEY // 8) * 8 + kind,
+            ordering_token=[token],
+            communication_hint=hint,
+            **attributes,
+        )
+    if began is not None:
+        with tf.device("CPU:0"):
+            _timings[-1][1].append(_clock_after(result) - began)
+    return result
+
+
+def add_up(flat: Tensor, *, on_host: bool = False, alike: bool = False) -> Tensor:
+    """The sum over workers of a vector. `alike` says that all workers have the same trace, and know the same shapes."""
+    size = flat.shape[0] if alike else None
+    if size and size * flat.dtype.size * run.world <= GATHER_BELOW and not run.settings.nccl:
+        # A ring reduction goes round twice, and a gather once. Every worker then adds in the same order.
+        return tf.add_n(tf.split(line_up(flat, on_host=on_host), run.world))
+    return _collective(tf.raw_ops.CollectiveReduceV2, flat, on_host, merge_op="Add", final_op="Id")
+
+
+def line_up(flat: Tensor, *, on_host: bool = False) -> Tensor:
+    """Every worker's vector, end to end in rank order. They must be equally long."""
+    return _collective(tf.raw_ops.CollectiveGatherV2, flat, on_host)
+
+
+def wire_type(dtype: Any) -> Any:
+    return tf.int64 if not dtype.is_floating else tf.float64 if dtype == tf.float64 else tf.float32
+
+
+def _buckets(tensors: Sequence[Tensor], alike: bool) -> Iterator[tuple[Any, list[int]]]:
+    """One exchange for each dtype, unless there is much to send. Then the last layers' gradients, which are ready
+    first, travel while the backward pass goes on.
+    """
+    for dtype in _DTYPES:
+        members = [index for index, tensor in enumerate(tensors) if wire_type(tensor.dtype) == dtype]
+        sizes = {index: (tensors[index].shape.num_elements() or 0) * dtype.size * alike for index in members}
+        least, bucket, size = max(BUCKET, sum(sizes.values()) // MAX_BUCKETS), [], 0
+        for index in reversed(members):
+            bucket.append(index)
+            size += sizes[index]
+            if size >= least:
+                yield dtype, bucket
+                bucket, size = [], 0
+        if bucket:
+            yield dtype, bucket
+
+
+def add_up_all(tensors: Sequence[Tensor], *, alike: bool = False) -> list[Tensor]:
+    """The sum over workers of each tensor."""
+    sums = list(tensors)
+    buckets = list(_buckets(tensors, alike))
+    for number, (dtype, members) in enumerate(buckets, 1):
+        flats = [tf.cast(tf.reshape(tensors[index], [-1]), dtype) for index in members]
+        sizes = [tf.size(flat) if flat.shape[0] is None else flat.shape[0] for flat in flats]
+        # The last exchange waits for the others, so its time is all that the step loses.
+        with timed() if number < len(buckets) else nullcontext():
+            parts = tf.split(add_up(tf.concat(flats, 0), alike=alike), sizes, num=len(members))
+        for index, part in zip(members, parts, strict=True):
+            like = tensors[index]
+            sums[index] = tf.cast(
+                tf.reshape(part, like.shape if like.shape.is_fully_defined() else tf.shape(like)), like.dtype
+            )
+    return sums
+
+
+def concatenate(tensor: Tensor, counts: Tensor) -> Tensor:
+    """The first `counts[rank]` rows of each worker's tensor, in rank order."""
+    longest, inner = tf.reduce_max(counts), tf.shape(tensor)[1:]
+    own = tf.reshape(tf.cast(tensor[: counts[run.rank]], wire_type(tensor.dtype)), [-1])
+    padded = tf.pad(own, [[0, longest * tf.reduce_prod(inner) - tf.size(own)]])
+    rows = tf.reshape(line_up(padded), tf.concat([[run.world * longest], inner], 0))
+    real = tf.where(tf.reshape(tf.sequence_mask(counts, longest), [-1]))[:, 0]
+    return tf.ensure_shape(tf.cast(tf.gather(rows, real), tensor.dtype), [None, *tensor.shape[1:]])
+
+
+def _padded(data: bytes, size: int) -> Tensor:
+    return tf.constant(np.frombuffer(data.ljust(size, b"\0"), np.int64))
+
+
+def _round_up(size: int) -> int:
+    """To few distinct sizes, as TensorFlow keeps a record for each."""
+    return max(_SLOT, 1 << (size - 1).bit_length())
+
+
+def share(value: Any) -> list[Any]:
+    """Every worker's JSON value, by rank."""
+    if run.world == 1:
+        return [value]
+    return list(map(json.loads, share_bytes(json.dumps(value).encode())))
+
+
+def share_bytes(data: bytes) -> list[bytes]:
+    size = _SLOT
+    with run.reporter.waiting("peers"), tf.device("CPU:0"):
+        while True:
+            slot = _padded((len(data).to_bytes(8, "little") + data)[:size], size)
+            slots = line_up(slot, on_host=True).numpy().reshape(run.world, -1)
+            if (needed := 8 + int(slots[:, 0].max())) <= size:
+                return [row[1:].tobytes()[: row[0]] for row in slots]
+            size = _round_up(needed)
+
+
+def broadcast(data: bytes) -> bytes:
+    """The chief's bytes, on every worker."""
+    size = share(len(data))[0]
+    chunks = []
+    with run.reporter.waiting("peers"), tf.device("CPU:0"):
+        for start in range(0, size if run.world > 1 else 0, _CHUNK):
+            length = min(_CHUNK, size - start)
+            own = _padded(data[start : start + length] if run.is_chief else b"", _round_up(length))
+            chunks.append(add_up(own, on_host=True).numpy().tobytes()[:length])
+            run.reporter.tick()
+    return data if run.is_chief else b"".join(chunks)
+
+
+def odd_one(values: Sequence[Any]) -> int | None:
+    """The first rank that differs from the most common value, if any does."""
+    keys = [json.dumps(value, sort_keys=True) for value in values]
+    usual = Counter(keys).most_common(1)[0][0]
+    return next((rank for rank, key in enumerate(keys) if key != usual), None)
+
+
+def meet(occasion: str, value: Any = None) -> list[Any]:
+    """Like `share`, but stops the run if the workers have not come for the same reason."""
+    answers = share([occasion, value])
+    occasions = [answer[0] for answer in answers]
+    if (odd := odd_one(occasions)) is not None:
+        other = next(other for other in occasions if other != occasions[odd])
+        run.diverge(
+            odd, f"it is at {occasions[odd]}, and others are at {other}. Every worker must make the same training calls"
+        )
+    side_effects.next_round()
+    return [answer[1] for answer in answers]

@@ -1,0 +1,174 @@
+"""Letting several workers run a script that was written to have the disk to itself."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import shutil
+import sys
+import tempfile
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from tflaunch.store.files import locked
+from tflaunch.worker.core.patching import after_import, caller, is_user_file, wrap
+from tflaunch.worker.core.runtime import run
+from tflaunch.worker.patches import harmless
+
+MADE = "mkdir"
+
+_writes: Counter[str] = Counter()
+_round = 0
+_thread = threading.local()
+
+
+def install() -> None:
+    for name in ("mkdir", "makedirs"):
+        _tolerate(os, name, MADE, FileExistsError)
+    for name in ("remove", "unlink", "rmdir", "rename", "replace"):
+        _tolerate(os, name, "remove", FileNotFoundError)
+    for name in ("rmtree", "move"):
+        _tolerate(shutil, name, "remove", FileNotFoundError)
+    if run.settings.training.probe:
+        harmless.install()
+    after_import("numpy", _write_arrays_once)
+
+
+def local_path(path: Any) -> str | None:
+    """None for an open file or a URL."""
+    if not isinstance(path, str | os.PathLike) or "://" in (text := os.fsdecode(path)):
+        return None
+    return os.path.abspath(text)
+
+
+def _key(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode(errors="replace")).hexdigest()[:32]
+
+
+def _mark(action: str, path: str) -> Path:
+    return run.paths.internal / "done" / _key(action, path)
+
+
+def made_in_this_attempt(path: str) -> bool:
+    with suppress(OSError):
+        return any(line.startswith(f"{run.attempt} ") for line in _mark(MADE, path).read_text().splitlines())
+    return False
+
+
+def _tolerate(module: Any, name: str, action: str, error: type[OSError]) -> None:
+    """`if not exists: makedirs` races between workers. The loser's error is dropped if another worker did the deed."""
+
+    def tolerant(original: Any, *args: Any, **kwargs: Any) -> Any:
+        path = local_path(args[0]) if args else None
+        if not path or getattr(_thread, "ours", False) or not is_user_file(caller("pathlib").f_code.co_filename):
+            return original(*args, **kwargs)
+        mark, me = _mark(action, path), f"{run.attempt} {run.rank}"
+        with one_at_a_time(), _as_ours():
+            existed = os.path.lexists(path)
+            try:
+                result = original(*args, **kwargs)
+            except error:
+                # Path.mkdir(parents=True) meets other errors on its way, and they pass through.
+                if mark.exists() and set(mark.read_text().splitlines()) - {me} and os.path.lexists(path) == existed:
+                    return None
+                raise
+            if existed != (action == MADE):
+                with suppress(OSError):
+                    mark.parent.mkdir(exist_ok=True)
+                    with open(mark, "a") as file:
+                        file.write(me + "\n")
+            return result
+
+    wrap(module, name, tolerant)
+
+
+@contextmanager
+def _as_ours() -> Iterator[None]:
+    outer, _thread.ours = getattr(_thread, "ours", False), True
+    try:
+        yield
+    finally:
+        _thread.ours = outer
+
+
+@contextmanager
+def one_at_a_time() -> Iterator[None]:
+    """Among the workers that share this host's run folder."""
+    if getattr(_thread, "holds_turn", False) or run.world == 1:
+        yield
+        return
+    with run.reporter.waiting("turn"), locked(run.scratch / "turn"), run.reporter.waiting(None):
+        _thread.holds_turn = True
+        try:
+            yield
+        finally:
+            _thread.holds_turn = False
+
+
+def next_round() -> None:
+    """Called where all workers meet. A write that one rank made alone is then not confused with later ones."""
+    global _round
+    _round += 1
+    _writes.clear()
+
+
+def is_writing() -> bool:
+    return getattr(_thread, "writing", False)
+
+
+def write_once(path: str, write: Callable[[str], object], *, in_place: bool = False) -> None:
+    """The first worker to arrive writes, and the others wait until the file is whole.
+
+    Nobody waits for a particular rank, so it also works when one rank alone writes, or each writes its own path.
+    """
+    if is_writing():
+        write(path)
+        return
+    path = os.path.realpath(path)
+    _writes[path] += 1
+    claim = run.scratch / f"write-{_key(path)}"
+    mine = (_round, _writes[path])
+    with one_at_a_time():
+        # A worker that lags must not put an older version over a newer one either.
+        if run.world > 1 and claim.exists() and tuple(map(int, claim.read_text().split())) >= mine:
+            return
+        _thread.writing = True
+        try:
+            with _as_ours():
+                write(path) if in_place else write_aside(path, write)
+        finally:
+            _thread.writing = False
+        if run.world > 1:
+            claim.write_text("{} {}".format(*mine))
+
+
+def write_aside(path: str, write: Callable[[str], object]) -> None:
+    """Writers add suffixes and shards, so they get a folder, whose files are then moved into place."""
+    folder, name = os.path.split(path)
+    if not os.access(folder, os.W_OK) or (os.path.exists(path) and not os.path.isfile(path)):
+        write(path)  # a device, or an error that should name the real path
+        return
+    prefix = f".tflaunch-{_key(run.settings.run_dir, name)[:8]}-"
+    for stale in Path(folder).glob(prefix + "*"):  # from an attempt that was killed while it wrote
+        if not stale.name.startswith(f"{prefix}{run.attempt}-"):
+            shutil.rmtree(stale, ignore_errors=True)
+    with _as_ours(), tempfile.TemporaryDirectory(prefix=f"{prefix}{run.attempt}-", dir=folder) as aside:
+        write(os.path.join(aside, name))
+        for written in os.listdir(aside):
+            os.replace(os.path.join(aside, written), os.path.join(folder, written))
+
+
+def _write_arrays_once() -> None:
+    def save(original: Any, *args: Any, **kwargs: Any) -> None:
+        path = local_path(args[0]) if args else None
+        if path and run.reporter.is_worker and is_user_file(caller().f_code.co_filename):
+            write_once(path, lambda target: original(target, *args[1:], **kwargs))
+        else:
+            original(*args, **kwargs)
+
+    for name in ("savetxt", "save", "savez", "savez_compressed"):
+        wrap(sys.modules["numpy"], name, save)

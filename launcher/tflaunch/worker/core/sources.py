@@ -1,0 +1,56 @@
+"""Running the user's code as it was launched.
+
+Each source file is copied at its first import. Every worker and every automatic restart then runs the copy, so edits
+made during a run wait for `tflaunch restart`.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.util
+import linecache
+import os
+from contextlib import suppress
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+from tflaunch.store.files import write_atomically
+from tflaunch.worker.core.patching import is_user_file, wrap
+from tflaunch.worker.core.runtime import run
+
+_loaded: dict[str, bytes] = {}
+
+
+def install() -> None:
+    def get_code(original: Any, loader: SourceFileLoader, name: str) -> Any:
+        return compile_pinned(loader.path) if is_user_file(loader.path) else original(loader, name)
+
+    wrap(SourceFileLoader, "get_code", get_code)
+
+
+def compile_pinned(path: str) -> CodeType:
+    copy = run.paths.pinned_source(run.settings.launch, os.path.realpath(path))
+    try:
+        source = copy.read_bytes()
+    except OSError:
+        source = Path(path).read_bytes()
+        with suppress(OSError):
+            copy.parent.mkdir(mode=0o700, exist_ok=True)
+            write_atomically(copy, source)
+    _loaded[path] = hashlib.sha256(source).digest()
+    code = compile(source, path, "exec", dont_inherit=True)
+    # Tracebacks and AutoGraph read lines from here. An entry without a time is never checked against the disk.
+    lines = [line + "\n" for line in importlib.util.decode_source(source).split("\n")]
+    linecache.cache[path] = (len(source), None, lines, path)
+    return code
+
+
+def loaded() -> list[str]:
+    return list(_loaded)
+
+
+def digest() -> str:
+    """Changes when the user edits any of the code loaded so far."""
+    return hashlib.sha256(b"".join(sorted(_loaded.values()))).hexdigest()

@@ -1,0 +1,159 @@
+"""What happens around each step: the guard, the gradient check, the vote on stopping, and the report of progress."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from contextlib import nullcontext
+from dataclasses import asdict
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tflaunch.worker.checkpoint import saver, snapshot
+from tflaunch.worker.checks import gradient_check, guard
+from tflaunch.worker.core.runtime import run
+from tflaunch.worker.patches import exact
+from tflaunch.worker.step import batches
+from tflaunch.worker.step.cut import DrawPlan
+from tflaunch.worker.step.feed import Batch, Feed
+from tflaunch.worker.step.pipelines import Traits
+from tflaunch.worker.step.step import Step
+
+
+def optimizers(model: Any) -> list[Any]:
+    """A custom step may use several, as a GAN does."""
+    return [value for _, value in sorted(vars(model).items()) if isinstance(value, keras.optimizers.Optimizer)]
+
+
+def model_state(model: Any) -> dict[str, list[Any]]:
+    held = [variable for optimizer in optimizers(model) for variable in optimizer.variables]
+    return snapshot.distinct({"weights": model.variables, "optimizer": held})
+
+
+class Stepper:
+    """One per compiled `train_step` or `test_step`."""
+
+    def __init__(self, step: Step) -> None:
+        self.step = step
+        self.needs_aligning = True
+        self.votes = [0]
+        self.waited_since = 0.0  # for peers, since the last step
+        self.last_fingerprint: list[int] | None = None
+        self._rewinds = True  # whether no thread of the input draws from the global generators
+
+    def specs(self, feed: Feed) -> Any:
+        """The dataset's shapes, where Keras would trace on those and not on each batch's. Per-output losses show it."""
+        on_dataset = self.step.model.steps_per_execution > 1 or exact.release(keras.__version__) < (3, 16)
+        return tf.nest.flatten(feed.source.dataset.element_spec) if on_dataset and not feed.source.own else None
+
+    def run_from(self, feed: Feed) -> Any:
+        """One execution: `steps_per_execution` steps, or as many as are left."""
+        logs, specs = None, self.specs(feed)
+        for number in range(self.step.model.steps_per_execution):
+            try:
+                # Filling a shuffle buffer can take long.
+                with run.reporter.doing("prepare") if feed.taken == 0 else nullcontext():
+                    batch = feed.take()
+            except StopIteration:
+                if number == 0:
+                    raise
+                break
+            logs = self.run(batch, feed.source.traits, feed, specs)
+        return logs
+
+    def run(self, batch: Batch, traits: Traits, feed: Feed | None = None, specs: Any = None) -> Any:
+        step, checks = self.step, self.step.trains and run.world > 1
+        self._rewinds = not traits.runs_python
+        if step.trains:
+            due = checks and (self.needs_aligning or step.count in gradient_check.AT_STEPS)
+        else:
+            due = run.world > 1 and feed is not None and feed.taken == 1 and self._follow_training()
+        prepares = due or step.count == 0 or not step.is_traced(batch)
+        with run.reporter.doing("prepare") if prepares else nullcontext():
+            if due:
+                self._check(batch) if step.trains else self._check_validation(batch)
+            guarded = run.settings.training.guard and not batch.counts
+            batch = self._prepare(batch, specs)  # before the input moves on: building draws seeds
+            self.last_fingerprint = guard.fingerprint_batch(batch, traits) if guarded else None
+            if feed:
+                feed.read_during_step()
+            logs, ballots = step.run(batch, [*(self.last_fingerprint or (0, 0)), saver.stop_vote()], specs)
+            if feed:
+                feed.settle()
+        guard.compare_batches(ballots)
+        self.votes = [ballot[2] for ballot in ballots]
+        if not step.trains:
+            run.reporter.tick()
+            return logs
+        if prepares or not feed:
+            run.reporter.stepped(logs)
+        else:
+            waited = step.waited and step.waited + self.waited_since
+            run.reporter.stepped(logs, sum(batch.counts) if batch.counts else batch.rows, waited)
+        if checks and (step.count == 1 or step.count % guard.WEIGHTS_EVERY == 0):
+            with run.reporter.doing("prepare"):
+                guard.compare_weights(model_state(step.model)["weights"])
+        return logs
+
+    def _prepare(self, batch: Batch, specs: Any) -> Batch:
+        """Trace the step, and give the batch to run it on."""
+        step, uncut = self.step, self.step.plan.uncut
+        if uncut and batch.counts:
+            batch = batches.from_all(batch) or batch
+            if batch.counts:
+                run.notice(
+                    "the workers' own batches differ in shape, so they cannot be run as one, and what depends on how "
+                    "the batch is cut is not that of one process. Pad them to one length, or use --input slice"
+                )
+        if not step.model.run_eagerly:
+            step.prepare(batch, specs)
+        return batch if step.plan.uncut == uncut else self._prepare(batch, specs)
+
+    def _check(self, batch: Batch) -> None:
+        step, model, wanted = self.step, self.step.model, gradient_check.is_wanted()
+        if step.count == 0:  # a checkpoint's plan may be that of a script before an edit
+            step.plan = DrawPlan(step.plan.in_blocks, step.plan.fixed)
+        if self.needs_aligning:
+            self.needs_aligning = False
+            _refuse_stateful_layers(model)
+            if step.count == 0 and not all(layer.built for layer in model._flatten_layers()):
+                gradient_check.build(step, batch, rewind=self._rewinds)
+            guard.align([variable for group in model_state(model).values() for variable in group])
+        is_due = step.count in gradient_check.AT_STEPS or step.plan.lookups is None
+        if wanted and is_due and (batch.counts or not step.plan.uncut):
+            gradient_check.check(step, batch, rewind=self._rewinds, is_first=step.count == 0)
+        if step.plan.lookups is None:
+            gradient_check.find_shared_lookups(step, batch, rewind=self._rewinds)
+
+    @property
+    def _training(self) -> Stepper:
+        """The stepper that this one validates. An `evaluate` before any training follows itself."""
+        return getattr(self.step.model.train_function, "stepper", self)
+
+    def _checks_passed(self) -> int:
+        return bisect_right(gradient_check.AT_STEPS, self._training.step.count)
+
+    def _follow_training(self) -> bool:
+        """Take the plan that is kept with the training's, and so in its checkpoints. True if a check is due."""
+        if self._training is not self:
+            self.step.plan = DrawPlan(**self._training.step.plan.validation)
+        plan = self.step.plan
+        return not plan.uncut and plan.checks < self._checks_passed() and gradient_check.is_wanted()
+
+    def _check_validation(self, batch: Batch) -> None:
+        step, training = self.step, self._training
+        rewind = self._rewinds and training._rewinds
+        if gradient_check.check(step, batch, rewind=rewind, is_first=not step.plan.checks):
+            step.plan.checks = self._checks_passed()
+            step.model.reset_metrics()  # the pass has just begun, and a metric may keep state outside its variables
+        if training is not self:
+            training.step.plan.validation = asdict(step.plan)
+
+
+def _refuse_stateful_layers(model: Any) -> None:
+    for layer in model._flatten_layers():
+        if getattr(layer, "stateful", False):
+            run.refuse(
+                f"{layer.name} keeps a state for each row of the batch, so the batch cannot be cut. Use --workers 1"
+            )

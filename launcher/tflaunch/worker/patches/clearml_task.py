@@ -1,0 +1,130 @@
+"""One ClearML task for the run: the chief makes it and continues it after a restart, and the others get a stand-in."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import signal
+import sys
+import threading
+from typing import Any
+
+from tflaunch.worker.core.patching import after_import, wrap
+from tflaunch.worker.core.runtime import run
+
+SEND_TIME = 5.0
+
+_sender: threading.Thread | None = None
+_numbers = itertools.count()  # a script may close its task and begin another
+_continued: str | None = None
+_current: StandIn | None = None
+
+
+class StandIn:
+    """Takes every report and keeps none."""
+
+    _HAND_BACK = ("connect", "connect_configuration", "connect_label_enumeration")
+    _READS = ("get_parameter", "get_configuration", "get_model_config", "get_labels_enum", "artifacts", "models")
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        if name in self._HAND_BACK:
+            return lambda *args, **kwargs: args[0] if args else _connected(kwargs)
+        if name.startswith(self._READS):
+            run.refuse(
+                f"only the chief has a ClearML task, so `{name}` has no answer on the other workers, or under `verify`. "
+                "Use the values that the script gave to `connect`"
+            )
+        return StandIn()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> StandIn:
+        return self
+
+    def __str__(self) -> str:
+        return "no-task"
+
+
+def _connected(kwargs: dict[str, Any]) -> Any:
+    return next(kwargs[key] for key in ("mutable", "configuration", "enumeration") if key in kwargs)
+
+
+def install() -> None:
+    after_import("clearml", _patch)
+
+
+def _patch() -> None:
+    import clearml
+    from clearml.config import running_remotely
+
+    if running_remotely():  # its own agent has made the one task, and all workers must read their parameters from it
+        return
+    init = clearml.Task.init
+    if run.is_chief and not run.settings.training.probe:
+        clearml.Task.init = staticmethod(lambda *args, **kwargs: _init(init, *args, **kwargs))
+        wrap(clearml.Task, "_auto_generate", _offline_id)
+        return
+    clearml.Task.init = staticmethod(_stand_in)
+    clearml.Task.current_task = staticmethod(lambda: _current)
+    clearml.OutputModel.__new__ = staticmethod(lambda *args, **kwargs: StandIn())
+
+
+def _stand_in(*args: Any, **kwargs: Any) -> StandIn:
+    global _current
+    import clearml
+    from clearml.utilities.seed import make_deterministic
+
+    # `Task.init` seeds Python, NumPy and TensorFlow, and the workers must go on drawing alike.
+    if _current is None and (seed := clearml.Task._random_seed) is not None:
+        make_deterministic(seed)
+    if _current is None:
+        _current = StandIn()
+        vars(_current)["close"] = _close_stand_in
+    return _current
+
+
+def _close_stand_in() -> None:
+    global _current
+    _current = None
+
+
+def _init(original: Any, *args: Any, **kwargs: Any) -> Any:
+    global _continued
+    import clearml
+
+    if clearml.Task.current_task() or not run.reporter.is_worker:
+        return original(*args, **kwargs)
+    name = f"clearml-{next(_numbers)}"
+    given = {**inspect.signature(original).bind(*args, **kwargs).arguments, "deferred_init": False}
+    known = run.settings.trackers.get(name)
+    if known and not clearml.Task.is_offline():
+        # An offset of 0, since a resumed script counts its epochs from where it first began.
+        given.update(reuse_last_task_id=known, continue_last_task=0)
+    elif known or not (given.get("continue_last_task") or isinstance(given.get("reuse_last_task_id"), str)):
+        given.update(reuse_last_task_id=False, continue_last_task=False)  # or it may overwrite another run's task
+    ours, _continued = signal.getsignal(signal.SIGTERM), known
+    try:
+        task = original(**given)
+    finally:
+        _continued = None
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, ours)  # ClearML's handler would leave without a checkpoint
+    if isinstance(task.id, str):  # without credentials, ClearML can be told to give a stand-in of its own
+        run.reporter.send("tracker", name=name, id=task.id)
+        run.senders[:] = [_send_reports]
+    return task
+
+
+def _offline_id(original: Any, self: Any, *args: Any, **kwargs: Any) -> str:
+    """Offline, a task cannot be looked up. Under its old id it appends to its old folder."""
+    made = original(self, *args, **kwargs)
+    return _continued if _continued and self.is_offline() else str(made)
+
+
+def _send_reports() -> None:
+    """What a checkpoint covers is not reported again. A server that is down must not hold the checkpoint up."""
+    global _sender
+    if (task := sys.modules["clearml"].Task.current_task()) and not (_sender and _sender.is_alive()):
+        _sender = threading.Thread(target=task.flush, kwargs={"wait_for_uploads": True}, daemon=True)
+        _sender.start()
+        _sender.join(SEND_TIME)

@@ -1,0 +1,38 @@
+"""BatchNormalization would use each worker's own moments, and the workers' moving averages would drift apart."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tflaunch.worker.core.patching import wrap
+from tflaunch.worker.core.runtime import run
+from tflaunch.worker.step import cut as cuts
+
+
+def install() -> None:
+    wrap(keras.layers.BatchNormalization, "_moments", _moments)
+
+
+def _moments(original: Any, self: Any, inputs: Any, mask: Any) -> tuple[Any, Any]:
+    mean, variance = original(self, inputs, mask)
+    cut = cuts.current()
+    if not cut:
+        return mean, variance
+    if not run.settings.training.sync_batchnorm:
+        run.notice("--local-batchnorm: each worker normalises its own rows, so the result is not that of one process")
+        cut.notes.setdefault("local_state", {}).update({id(v): v for v in self.non_trainable_variables})
+        return mean, variance
+    if mask is None:
+        count = tf.cast(tf.size(inputs, tf.int64), tf.float64)
+    else:
+        present = tf.broadcast_to(tf.cast(mask, inputs.dtype)[..., None], tf.shape(inputs))
+        count = tf.cast(tf.reshape(tf.reduce_sum(present, self._reduction_axes), tf.shape(mean)), tf.float64)
+    # In float64, the variance can come from the second moment without cancellation, and one exchange is enough.
+    first, spread = tf.cast(mean, tf.float64), tf.cast(variance, tf.float64)
+    sums = cut.average(cut.unweighted(count) * tf.stack([tf.ones_like(first), first, spread + first * first]))
+    total, first, second = tf.unstack(sums, 3)
+    first, second = tf.math.divide_no_nan(first, total), tf.math.divide_no_nan(second, total)
+    return tf.cast(first, mean.dtype), tf.cast(second - first * first, variance.dtype)

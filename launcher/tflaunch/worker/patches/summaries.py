@@ -1,0 +1,45 @@
+"""One TensorBoard log for the run: only the chief writes events, and its files go with the checkpoints."""
+
+from __future__ import annotations
+
+import glob
+import os
+import weakref
+from contextlib import suppress
+from typing import Any
+
+import tensorflow as tf
+
+from tflaunch.worker.checkpoint import artifacts
+from tflaunch.worker.core import side_effects
+from tflaunch.worker.core.patching import wrap_tensorflow
+from tflaunch.worker.core.runtime import run
+
+_writers: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def install() -> None:
+    wrap_tensorflow("summary", "create_file_writer", _create_writer)
+    run.flushers.append(_flush)
+
+
+def _create_writer(original: Any, logdir: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if not run.is_chief:
+        return tf.summary.create_noop_writer()
+    folder = side_effects.local_path(logdir)
+    if not folder:
+        return original(logdir, *args, **kwargs)
+    pattern = os.path.join(glob.escape(folder), f"events.out.tfevents.*.{os.getpid()}.*")
+    before = set(glob.glob(pattern))
+    writer = original(logdir, *args, **kwargs)
+    _writers.add(writer)
+    artifacts.announce(os.path.dirname(folder) if os.path.basename(folder) in ("train", "validation") else folder)
+    for path in set(glob.glob(pattern)) - before:
+        artifacts.track(path, "events")
+    return writer
+
+
+def _flush() -> None:
+    for writer in list(_writers):
+        with suppress(tf.errors.OpError):
+            writer.flush()

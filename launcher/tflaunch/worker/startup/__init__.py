@@ -1,0 +1,1 @@
+"""How a worker comes to run the script: the fork server, preloading, and the start itself."""

@@ -1,0 +1,124 @@
+"""One per host: imports TensorFlow once, then forks a worker for each request and reports how it ends."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import os
+import select
+import signal
+import socket
+import struct
+import sys
+from contextlib import suppress
+
+from tflaunch import orphans
+from tflaunch.wire.protocol import Message, encode
+from tflaunch.worker.startup import warm
+
+_PR_SET_PDEATHSIG = 1
+_CAUGHT = (signal.SIGCHLD, signal.SIGTERM)  # the workers would die with the server, before their checkpoint
+
+
+def main() -> None:
+    requests_fd, replies_fd, lock_fd = map(int, sys.argv[1:4])
+    with socket.socket(fileno=requests_fd) as requests, open(replies_fd, "wb", buffering=0) as replies:
+        setup, _ = _receive(requests)
+        if not setup:
+            return
+        preload = None if setup["raw"] else warm.preload(setup["argv"][0], setup["import_env"])
+        try:
+            forked = _serve(requests, replies.fileno())
+        except BrokenPipeError:
+            return
+    if forked:
+        os.close(lock_fd)
+        _become_worker(*forked, setup, preload)
+
+
+def _receive(requests: socket.socket) -> tuple[Message | None, list[int]]:
+    with suppress(ConnectionError):
+        header, fds, _, _ = socket.recv_fds(requests, 4, 2)
+        if header:
+            return json.loads(requests.recv(struct.unpack("!I", header)[0], socket.MSG_WAITALL)), fds
+    return None, []
+
+
+def _serve(requests: socket.socket, replies: int) -> tuple[Message, list[int], int] | None:
+    """Returns in each new worker, with its request. The server itself returns None, once the agent has gone."""
+    children: dict[int, Message] = {}
+    server = os.getpid()
+    orphans.adopt()
+    wake, wakeup = os.pipe()
+    os.set_blocking(wakeup, False)
+    signal.set_wakeup_fd(wakeup)
+    for number in _CAUGHT:
+        signal.signal(number, lambda *_: None)
+    try:
+        os.write(replies, encode({"type": "ready"}))
+        while True:
+            readable, _, _ = select.select([requests.fileno(), wake], [], [])
+            if wake in readable:
+                os.read(wake, 4096)
+                _reap(children, replies)
+            if requests.fileno() in readable:
+                request, fds = _receive(requests)
+                if not request:
+                    return None
+                if not (pid := os.fork()):
+                    children.clear()
+                    return request, fds, server
+                for fd in fds:
+                    os.close(fd)
+                children[pid] = {"attempt": request["attempt"], "rank": request["rank"]}
+                os.write(replies, encode({"type": "started", "pid": pid, **children[pid]}))
+    finally:
+        for number in _CAUGHT:
+            signal.signal(number, signal.SIG_DFL)
+        signal.set_wakeup_fd(-1)
+        os.close(wake)
+        os.close(wakeup)
+        for pid in children:
+            _kill_group(pid)
+            os.waitpid(pid, 0)
+        if os.getpid() == server:
+            orphans.kill()
+
+
+def _reap(children: dict[int, Message], replies: int) -> None:
+    with suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            if worker := children.pop(ended[0], None):
+                with suppress(OSError):
+                    os.killpg(ended[0], signal.SIGKILL)  # what it left behind
+                if not children:  # until then, an orphan may be serving a worker that still runs
+                    orphans.kill()
+                os.write(replies, encode({"type": "exited", "code": os.waitstatus_to_exitcode(ended[1]), **worker}))
+
+
+def _kill_group(pid: int) -> None:
+    for target in (-pid, pid):
+        with suppress(OSError):
+            os.kill(target, signal.SIGKILL)
+
+
+def _become_worker(request: Message, fds: list[int], server: int, setup: Message, preload: warm.Preload | None) -> None:
+    os.setsid()
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != server:
+        os._exit(1)
+    if request["cpus"] and hasattr(os, "sched_setaffinity"):
+        with suppress(OSError):
+            os.sched_setaffinity(0, request["cpus"])
+    os.dup2(fds[0], 1)
+    os.dup2(fds[0], 2)
+    os.close(fds[0])
+    os.environ.update({**request["defaults"], **os.environ, **request["env"]})
+    if setup["raw"]:
+        os.execv(sys.executable, [sys.executable, "--", *setup["argv"]])
+    from tflaunch.worker.startup import bootstrap
+
+    if not preload or not preload.suits(setup["argv"][0]):
+        warm.start_cold(fds[1], setup["argv"], dict(os.environ), os.getcwd())
+    bootstrap.run(fds[1], setup["argv"], preload)

@@ -1,0 +1,134 @@
+"""Importing TensorFlow ahead of the script, and starting again cold where that would change what the script does."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import gc
+import importlib
+import os
+import pkgutil
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+BOOT = Path(__file__).parents[1].with_name("boot.py")
+FRAMEWORKS = ("tensorflow", "keras", "tf_keras")
+
+_READ_AT_IMPORT = (
+    "TF_",
+    "KERAS_",
+    "XLA_",
+    "OMP_",
+    "KMP_",
+    "MKL_",
+    "OPENBLAS_",
+    "ONEDNN_",
+    "DNNL_",
+    "MPL",
+    "PROTOCOL_B",
+)
+_READ_LATER = ("TF_CONFIG", "TF_FOLDER", "TF_NUM_", "TF_FORCE_GPU_ALLOW_GROWTH")
+# Slow to import, and safe to fork after. Loaded only for a script that names them.
+_EXTRAS = {"tf_keras": "tf_keras", "TensorBoard": "tensorboard.summary.v2", "sklearn": "sklearn.model_selection"}
+
+
+def import_env(env: Mapping[str, str]) -> dict[str, str]:
+    """The variables that a library may read once, when it is imported."""
+    found = {
+        key: value for key, value in env.items() if key.startswith(_READ_AT_IMPORT) and not key.startswith(_READ_LATER)
+    }
+    return {"KERAS_BACKEND": "tensorflow", **found}
+
+
+@dataclass(frozen=True)
+class Preload:
+    env: dict[str, str]  # under which TensorFlow was imported
+    added: dict[str, str]  # to the environment, by the imports themselves
+
+    def suits(self, script: str) -> bool:
+        """A neighbour of the script named like a loaded module would lose to it, where under `python` it wins."""
+        folder = os.path.dirname(os.path.realpath(script))
+        return not any(module.name in sys.modules for module in pkgutil.iter_modules([folder]))
+
+    def watch_first_import(self, on_mismatch: Callable[[dict[str, str]], None]) -> None:
+        original = builtins.__import__
+
+        def checked_import(name: str, *args: Any, **kwargs: Any) -> Any:
+            importer = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
+            if name.partition(".")[0] in FRAMEWORKS and importer not in (*FRAMEWORKS, "tflaunch"):
+                builtins.__import__ = original
+                if (wanted := import_env(os.environ)) != self.env:
+                    on_mismatch(wanted)
+                os.environ.update({**self.added, **os.environ})
+            return original(name, *args, **kwargs)
+
+        builtins.__import__ = checked_import
+
+
+def preload(script: str, known_env: dict[str, str] | None) -> Preload | None:
+    """None where forking would not be safe, or the import fails: a cold worker then reports that."""
+    if sys.platform != "linux" or os.environ.get("TFLAUNCH_COLD_START") == "1":
+        return None
+    source = ""
+    with suppress(OSError):
+        source = Path(script).read_text(errors="replace")
+    original = dict(os.environ)
+    os.environ.update(known_env or {})
+    if known_env is None:
+        _copy_literal_settings(source)
+    before = dict(os.environ)
+    gc.disable()  # collecting during the import finds nothing, and takes a tenth of its time
+    try:
+        import keras
+        from tensorflow.python.eager import context
+        from tensorflow.python.framework import kernels
+
+        kernels.get_all_registered_kernels()  # the first look at them is slow, and starts nothing
+
+        for word, module in _EXTRAS.items():
+            if word in source:
+                with suppress(ImportError):
+                    importlib.import_module(module)
+        for module in ("startup.bootstrap", "patches.calls", "patches.summaries", "patches.writers"):
+            importlib.import_module(f"tflaunch.worker.{module}")
+        # Any op starts thread pools, which a child would inherit without their threads.
+        if context.context()._initialized or threading.active_count() > 1 or keras.backend.backend() != "tensorflow":
+            return None
+        return Preload(import_env(before), {key: value for key, value in os.environ.items() if key not in before})
+    except Exception:
+        return None
+    finally:
+        os.environ.clear()
+        os.environ.update(original)
+        gc.freeze()  # or a child's first collection would copy every page
+        gc.enable()
+
+
+def _copy_literal_settings(source: str) -> None:
+    """Guess from `os.environ["X"] = "y"` lines what the script will set before its import. A miss costs only time."""
+    with suppress(SyntaxError, ValueError):
+        for statement in ast.parse(source).body:
+            match statement:
+                case ast.Import(names=names) if any(name.name.partition(".")[0] in FRAMEWORKS for name in names):
+                    return
+                case ast.ImportFrom(module=str(module)) if module.partition(".")[0] in FRAMEWORKS:
+                    return
+                case ast.Assign([ast.Subscript(target, ast.Constant(str(key)))], ast.Constant(str(value))):
+                    if ast.unparse(target).endswith("environ"):
+                        os.environ[key] = value
+                case ast.Expr(ast.Call(function, [ast.Constant(str(key)), ast.Constant(str(value))])):
+                    if ast.unparse(function).endswith("environ.setdefault"):
+                        os.environ.setdefault(key, value)
+
+
+def start_cold(agent_fd: int, argv: list[str], env: dict[str, str], folder: str) -> NoReturn:
+    os.chdir(folder)
+    os.set_inheritable(agent_fd, True)
+    os.execve(
+        sys.executable, [sys.executable, str(BOOT), "tflaunch.worker.startup.bootstrap", str(agent_fd), *argv], env
+    )

@@ -1,0 +1,1 @@
+"""Feeding batches to a step, cutting them by rows, and running it."""

@@ -1,0 +1,97 @@
+"""`--input shard`: rebuilding a tf.data pipeline so that each worker reads only its part."""
+
+from __future__ import annotations
+
+import inspect
+from functools import partial
+from typing import Any
+
+import tensorflow as tf
+
+from tflaunch.worker.core.patching import wrap
+from tflaunch.worker.core.runtime import run
+from tflaunch.worker.step import pipelines
+
+_BATCHERS = ("batch", "padded_batch", "ragged_batch", "sparse_batch")
+# Steps that give the same rows whether a shard is taken before or after them.
+_ROW_WISE = (
+    "map",
+    "filter",
+    "shuffle",
+    "prefetch",
+    "cache",
+    "repeat",
+    "with_options",
+    "flat_map",
+    "interleave",
+    "unbatch",
+)
+_READERS = (tf.data.TFRecordDataset, tf.data.TextLineDataset, tf.data.FixedLengthRecordDataset)
+
+
+def install() -> None:
+    """A dataset does not keep the call that made it, so note each one."""
+    for name in (*_BATCHERS, *_ROW_WISE):
+        wrap(tf.data.Dataset, name, partial(_note_step, name))
+    for reader in _READERS:
+        wrap(reader, "__init__", _note_reader)
+
+
+def _arguments(function: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    return dict(list(inspect.signature(function).bind(*args, **kwargs).arguments.items())[1:])
+
+
+def _note_step(name: str, original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    result = original(self, *args, **kwargs)
+    if result is not self:
+        result._tflaunch_step = (self, name, _arguments(original, (self, *args), kwargs))
+    return result
+
+
+def _note_reader(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
+    self._tflaunch_reader = _arguments(original, (self, *args), kwargs)
+
+
+def shard(data: Any) -> Any | None:
+    """None where the data is not a dataset that ends in row-wise steps and one batching step."""
+    steps: list[tuple[str, dict[str, Any]]] = []
+    while hasattr(data, "_tflaunch_step"):
+        data, name, arguments = data._tflaunch_step
+        steps.insert(0, (name, dict(arguments)))
+    batchers = [index for index, (name, _) in enumerate(steps) if name in _BATCHERS]
+    if len(batchers) != 1 or any(name == "unbatch" for name, _ in steps):
+        return None
+    size = int(steps[batchers[0]][1]["batch_size"])
+    if size < run.world:
+        return None
+    steps[batchers[0]][1]["batch_size"] = size // run.world + (run.rank < size % run.world)
+    # With fewer files than workers, a shard of the files would leave some idle, so shard their rows.
+    opens = [index for index, (name, _) in enumerate(steps[: batchers[0]]) if name in ("flat_map", "interleave")]
+    if opens and 0 <= data.cardinality() < run.world:
+        data, steps = _rebuild(data, steps[: opens[0] + 1]), steps[opens[0] + 1 :]
+    return _rebuild(_shard_source(data), steps)
+
+
+def _shard_source(source: Any) -> Any:
+    if arguments := getattr(source, "_tflaunch_reader", None):
+        files = arguments["filenames"]
+        if not isinstance(files, tf.data.Dataset):
+            files = tf.data.Dataset.from_tensor_slices(tf.reshape(tf.nest.map_structure(_as_name, files), [-1]))
+        if not 0 <= files.cardinality() < run.world:
+            return type(source)(**{**arguments, "filenames": files.shard(run.world, run.rank)})
+    if pipelines.kind(source) not in ("TensorSlice", "Range", "Zip"):
+        run.notice(f"--input shard: each worker still reads all that comes before the {pipelines.kind(source)} step")
+    return source.shard(run.world, run.rank)
+
+
+def _as_name(path: Any) -> Any:
+    return path.__fspath__() if hasattr(path, "__fspath__") else path
+
+
+def _rebuild(dataset: Any, steps: list[tuple[str, dict[str, Any]]]) -> Any:
+    for name, arguments in steps:
+        if name == "cache" and arguments.get("filename"):
+            arguments = {**arguments, "filename": f"{arguments['filename']}.{run.rank}-of-{run.world}"}
+        dataset = getattr(dataset, name)(**arguments)
+    return dataset

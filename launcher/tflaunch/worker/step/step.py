@@ -1,0 +1,188 @@
+"""Running a model's own `train_step` or `test_step` on this worker's rows."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tflaunch.worker.checkpoint import snapshot
+from tflaunch.worker.core import collectives
+from tflaunch.worker.core.collectives import Tensor
+from tflaunch.worker.core.runtime import run
+from tflaunch.worker.patches.exact.random_draws import draws_statefully
+from tflaunch.worker.step import cut as cuts
+from tflaunch.worker.step import single_trace
+from tflaunch.worker.step.cut import Cut, DrawPlan
+from tflaunch.worker.step.feed import Batch
+
+Shapes = list[list[int | None]]
+
+BALLOT = 3  # numbers that each worker sends with a step: two fingerprints of its batch, and its vote on stopping
+
+
+class Step:
+    def __init__(self, model: Any, function: Any, *, trains: bool, is_stock: bool) -> None:
+        self.model, self.trains, self._function, self.is_stock = model, trains, function, is_stock
+        self.plan = DrawPlan()
+        self.count = 0
+        # Keras traces the first shapes as they are, and relaxes them when others come. Constants fold differently in
+        # each trace, so a resumed run has to pick the same one for the same batch.
+        self.signatures: list[Shapes] = []
+        self.captured: list[Any] = []
+        self.draws_statefully = False
+        self.waited: float | None = None  # seconds that the last step spent in exchanges
+        self._by_batch: dict[Any, Any] = {}
+        self._by_signature: dict[Any, Any] = {}
+
+    def is_traced(self, batch: Batch) -> bool:
+        return self.model.run_eagerly or self._key(batch) in self._by_batch
+
+    def prepare(self, batch: Batch, specs: Any = None) -> Any:
+        """The function for this batch. Tracing it builds the model, its metrics and its optimizer."""
+        key = self._key(batch)
+        if key not in self._by_batch:
+            _require_rows(batch)
+            shapes = [leaf.shape.as_list() for leaf in batch.leaves]
+            if specs and len(specs) == len(shapes):
+                shapes = [
+                    spec.shape.as_list() if spec.shape.rank else own for spec, own in zip(specs, shapes, strict=True)
+                ]
+            if batch.counts:
+                shapes = [[None, *shape[1:]] if shape else shape for shape in shapes]
+            signature = self._signature(shapes)
+            name = (*key[:4], tuple(leaf.dtype for leaf in batch.leaves), repr(signature))
+            if name not in self._by_signature:
+                self._by_signature[name] = self._trace(batch, signature)
+            if len(self._by_batch) > 4096:
+                self._by_batch.clear()
+            self._by_batch[key] = self._by_signature[name]
+        return self._by_batch[key]
+
+    def run(self, batch: Batch, ballot: list[int], specs: Any = None) -> tuple[Any, Any]:
+        """The step's logs, and every worker's ballot."""
+        place = [sum(batch.counts), sum(batch.counts[: run.rank]), batch.counts[run.rank]] if batch.counts else []
+        ballots = np.zeros((run.world, BALLOT), np.float32)
+        ballots[run.rank] = ballot
+        if self.model.run_eagerly:
+            _require_rows(batch)
+            cut = self._cut(batch.leaves, place)
+            with run.reporter.waiting("peers"):
+                logs, tally = self.body(batch.structure, batch.leaves, cut, tf.constant(ballots))
+        else:
+            function = self.prepare(batch, specs)
+            inputs = batch.leaves if batch.is_dense else tf.nest.flatten(batch.leaves, expand_composites=True)
+            inputs = [*inputs, *(tf.constant(extra) for extra in (np.array(place, np.int32), ballots) if extra.size)]
+            with run.reporter.waiting("peers"):
+                # An ordinary call checks the signature again, which takes a tenth of a small step.
+                logs, tally = function._call_flat(inputs, function.captured_inputs)
+        self.count += 1
+        if run.world == 1:
+            return logs, [ballot]
+        *ballots, self.waited = tally._numpy().tolist()
+        return logs, [list(map(int, ballots[start : start + BALLOT])) for start in range(0, len(ballots), BALLOT)]
+
+    def _key(self, batch: Batch) -> tuple[Any, ...]:
+        plan = self.plan.uncut, repr(self.plan.lookups or [])
+        return *plan, batch.structure, bool(batch.counts), *((leaf.dtype, *leaf.shape) for leaf in batch.leaves)
+
+    def _signature(self, shapes: Shapes) -> Shapes:
+        for known in self.signatures:
+            if list(map(len, known)) == list(map(len, shapes)):
+                shapes = [
+                    [a if a == b else None for a, b in zip(*pair, strict=True)]
+                    for pair in zip(known, shapes, strict=True)
+                ]
+                if shapes == known:
+                    return known
+        self.signatures.append(shapes)
+        return shapes
+
+    def _trace(self, batch: Batch, signature: Shapes) -> Any:
+        structure, own_data, made = batch.structure, bool(batch.counts), []
+
+        def step(leaves: list[Any], *extras: Tensor) -> tuple[Any, Tensor]:
+            made.append(self._cut(leaves, tf.unstack(extras[0]) if own_data else []))
+            with collectives.compiled(bool(self.model.jit_compile) and not jit):
+                return self.body(structure, leaves, made[-1], extras[-1])
+
+        specs = [_spec(leaf, shape) for leaf, shape in zip(batch.leaves, signature, strict=True)]
+        extras = [tf.TensorSpec([3], tf.int32)] * own_data + [tf.TensorSpec([run.world, BALLOT])]
+        jit = bool(self.model.jit_compile) and run.world == 1  # else it is compiled in parts, between collectives
+
+        def trace() -> Any:
+            return tf.function(step, autograph=False, jit_compile=jit).get_concrete_function(specs, *extras)
+
+        function = single_trace.trace(self.model, trace) if self.trains and self.is_stock else trace()
+        while made[-1] and made[-1].must_retrace:
+            function = trace()
+        # A variable's id ends in a count of those made before it.
+        self.captured = sorted(function.variables, key=lambda v: int(snapshot.backing(v)._unique_id.rpartition("_")[2]))
+        self.draws_statefully = draws_statefully(function)
+        return function
+
+    def _cut(self, leaves: list[Any], place: list[Any]) -> Cut | None:
+        if run.world == 1:
+            return None
+        if place:
+            cut = Cut(place[0], place[1], place[2], self.plan, same_batch=False)
+            cut.already_cut = True
+            return cut
+        return Cut.evenly(cuts.count_rows(next(leaf for leaf in leaves if leaf.shape.rank)), self.plan)
+
+    def body(self, structure: Any, leaves: list[Any], cut: Cut | None, ballots: Tensor) -> tuple[Any, Tensor]:
+        if not cut:
+            with cuts.in_step(None):
+                return self._function(structure.unflatten(leaves)), ballots
+        if not cut.already_cut:
+            leaves = [cuts.take_rows(leaf, cut.start, cut.size) for leaf in leaves]
+        cut.model = self.model
+        # Keras's own step does not read the weights again, so its update can wait for the metrics to travel too.
+        cut.may_defer_update = self.is_stock
+        tally: list[Tensor] = []
+        with cuts.in_step(cut), collectives.timed() as waits:
+            cut.add_up_later([ballots], tally.extend)
+            logs = _agree_on(cut, self._function(structure.unflatten(leaves)))
+        with tf.device("CPU:0"):
+            waited = tf.cast(tf.add_n(waits), tf.float32)
+        return logs, tf.concat([tf.reshape(tally[0], [-1]), [waited]], 0)
+
+
+def _agree_on(cut: Cut, logs: Any) -> Any:
+    """Whatever a custom step returns beside its metrics' results is still this worker's own."""
+    flat = tf.nest.flatten(logs)
+
+    def set_log(index: int, sums: list[Tensor]) -> None:
+        flat[index] = tf.cast(sums[0], flat[index].dtype)
+
+    def set_variable(variable: Any, sums: list[Tensor]) -> None:
+        variable.assign(sums[0])
+
+    local_rows = cut.size if isinstance(cut.size, int) else None
+    for index, value in enumerate(flat):
+        if not isinstance(value, tf.Tensor) or any(value is seen for seen in cut.agreed):
+            continue
+        if value.shape.rank == 0 and value.dtype.is_floating:
+            cut.add_up_later([cut.weighted(value)], partial(set_log, index))
+        elif value.shape.rank and value.shape[0] in (None, local_rows) and cut.can_join(value):
+            flat[index] = cut.whole(value)
+    for variable in cut.notes.get("local_state", {}).values():
+        cut.add_up_later([cut.weighted(variable.value.read_value())], partial(set_variable, variable))
+    cut.flush()
+    return tf.nest.pack_sequence_as(logs, flat)
+
+
+def _spec(leaf: Any, shape: list[int | None]) -> Any:
+    if isinstance(leaf, tf.RaggedTensor):
+        return tf.RaggedTensorSpec(shape, leaf.dtype, leaf.ragged_rank, leaf.row_splits.dtype)
+    return (tf.SparseTensorSpec if isinstance(leaf, tf.SparseTensor) else tf.TensorSpec)(shape, leaf.dtype)
+
+
+def _require_rows(batch: Batch) -> None:
+    sizes = {leaf.shape[0] for leaf in batch.leaves if leaf.shape.rank}
+    if run.world > 1 and len(sizes) != 1:
+        run.refuse(
+            f"this batch cannot be cut by rows: its tensors have the first dimensions {sorted(sizes)}. Use --workers 1"
+        )
