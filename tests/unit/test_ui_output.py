@@ -2,8 +2,8 @@
 
 import pytest
 
+from tflaunch.store.tail import CHUNK, MAX_BACKLOG, MAX_LINE
 from tflaunch.ui.chief import MAX_HELD, ChiefOutput
-from tflaunch.ui.tail import CHUNK, MAX_BACKLOG, MAX_LINE
 from tflaunch.wire.protocol import END_OF_OUTPUT
 
 TRACEBACK = "Traceback (most recent call last):"

@@ -6,24 +6,19 @@ import json
 import os
 import secrets
 import shutil
-import subprocess
-import sys
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from tflaunch import __version__
 from tflaunch.config.config import RunConfig
 from tflaunch.errors import UsageError
 from tflaunch.store import checkpoints, journal, ownership, runs, schedulers, stored
-from tflaunch.store.files import try_lock, write_atomically
+from tflaunch.store.files import write_atomically
 from tflaunch.store.paths import RunPaths
-from tflaunch.wire.protocol import Message, encode
-
-LOCK_TIME = 1.0  # a reader holds the lock for an instant, and so does a supervisor on its way out
+from tflaunch.store.supervision import LOCK_TIME as LOCK_TIME  # TEMPORARY: use tflaunch.store.supervision
+from tflaunch.store.supervision import already_running, begin_journal, detach, header, supervisor_lock
+from tflaunch.wire.protocol import encode
 
 
 def start(config: RunConfig, env: dict[str, str], folder: Path | None = None) -> RunPaths:
@@ -39,7 +34,7 @@ def start(config: RunConfig, env: dict[str, str], folder: Path | None = None) ->
                     config.checkpoint_dir = str(Path(str(config.checkpoint_dir)).with_name(config.run_id))
                 write_atomically(paths.env, json.dumps(env).encode())
                 write_atomically(
-                    paths.journal, encode({"type": "run", "time": round(time.time(), 3), **_header(config)})
+                    paths.journal, encode({"type": "run", "time": round(time.time(), 3), **header(config)})
                 )
                 write_atomically(paths.config, config.to_json())
             except OSError as error:
@@ -54,28 +49,12 @@ def start(config: RunConfig, env: dict[str, str], folder: Path | None = None) ->
     return paths
 
 
-def _header(config: RunConfig) -> Message:
-    facts = {"name": config.name, "script": config.script, "seed": config.training.seed, "raw": config.raw}
-    return {"format": journal.FORMAT, "version": __version__, **facts}
-
-
-def begin_journal(paths: RunPaths, config: RunConfig) -> None:
-    """Give the journal what it lacks, if it is new or damaged. An attempt's number must never be used twice."""
-    writer = journal.JournalWriter(paths)
-    if not writer.summary.name:
-        writer.write("run", **_header(config))
-    last = max((attempt for attempt, _ in paths.worker_logs()), default=-1)
-    if last >= writer.summary.next_attempt:
-        writer.write("attempt", attempt=last, restart=False, hosts=[])
-    writer.close()
-
-
 def restart(paths: RunPaths, config: RunConfig, *, fresh: bool) -> None:
     env = stored.env(paths)
     with supervisor_lock(paths):
         begin_journal(paths, config)
     if config.scheduler and not runs.summarize(paths).ended:  # a queued job holds no lock
-        raise _already_running(paths)
+        raise already_running(paths)
     with supervisor_lock(paths) as lock:
         summary = journal.fold(paths)
         if summary.state == "succeeded" and not fresh:
@@ -115,41 +94,3 @@ def claim_checkpoint_dir(
             raise UsageError(f"cannot make {folder} for checkpoint.dir: {error.strerror}.") from None
         return False
     return True
-
-
-def _already_running(paths: RunPaths) -> UsageError:
-    name = paths.root.name
-    return UsageError(f"{name} is already running. See `tflaunch attach {name}` and `tflaunch down {name}`.")
-
-
-@contextmanager
-def supervisor_lock(paths: RunPaths, patience: float = LOCK_TIME) -> Iterator[int]:
-    deadline = time.monotonic() + patience
-    while (lock := try_lock(paths.supervisor_lock)) is None:
-        if time.monotonic() > deadline:
-            raise _already_running(paths)
-        time.sleep(0.02)
-    try:
-        yield lock
-    finally:
-        os.close(lock)
-
-
-def detach(paths: RunPaths, lock: int, module: str, options: list[str]) -> None:
-    """The supervisor inherits the lock, so the run is never seen without an owner."""
-    with open(paths.supervisor_log, "ab") as log:
-        process = subprocess.Popen(
-            [sys.executable, "-m", module, str(paths.root), *options],
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            cwd="/",
-            pass_fds=[lock],
-            start_new_session=True,
-        )
-    reader = journal.JournalReader(paths)
-    while reader.summary.supervisor_pid != process.pid and process.poll() is None:
-        time.sleep(0.01)
-        with suppress(FileNotFoundError):  # the supervisor of a deleted run ends by itself
-            reader.read()
-    threading.Thread(target=process.wait, daemon=True).start()  # or it would stay a zombie while we watch

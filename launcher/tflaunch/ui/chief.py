@@ -4,9 +4,9 @@ from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
+from tflaunch.store.tail import CHUNK, MAX_BACKLOG, Tail
 from tflaunch.text import plural, size
 from tflaunch.ui.noise import NoiseFilter
-from tflaunch.ui.tail import CHUNK, MAX_BACKLOG, Tail
 from tflaunch.wire.protocol import END_OF_OUTPUT
 
 RECENT_LINES = 10

@@ -16,8 +16,7 @@ from tflaunch.backends.kubernetes.kubectl import Kubectl, KubectlError
 from tflaunch.backends.kubernetes.launch import Launch
 from tflaunch.config.config import JOIN_SECRET_VARIABLE, RunConfig
 from tflaunch.errors import UsageError
-from tflaunch.runs import spawn
-from tflaunch.store import runs
+from tflaunch.store import runs, supervision
 from tflaunch.store.files import try_lock
 from tflaunch.store.journal import fold
 from tflaunch.store.paths import RunPaths
@@ -74,7 +73,7 @@ def submit(paths: RunPaths, config: RunConfig, env: dict[str, str], lock: int, *
         launch = Launch(kubectl, number, name, kinds, config.workers or 1, config.generation, first_attempt)
         launch.save(paths)
         _create(launch, objects)
-    spawn.detach(paths, lock, WATCHER, ["--fresh"] if fresh else [])
+    supervision.detach(paths, lock, WATCHER, ["--fresh"] if fresh else [])
 
 
 def look(paths: RunPaths) -> Event | None:
@@ -84,7 +83,7 @@ def look(paths: RunPaths) -> Event | None:
         return None
     try:
         if not fold(paths).ended:
-            spawn.detach(paths, lock, WATCHER, ["--takeover"])
+            supervision.detach(paths, lock, WATCHER, ["--takeover"])
     finally:
         os.close(lock)
     if runs.is_supervised(paths) or fold(paths).ended:

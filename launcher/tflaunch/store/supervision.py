@@ -1,0 +1,76 @@
+"""Becoming a run's supervisor: taking its lock, beginning its journal, and detaching from the terminal."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from tflaunch import __version__
+from tflaunch.config.config import RunConfig
+from tflaunch.errors import UsageError
+from tflaunch.store import journal
+from tflaunch.store.files import try_lock
+from tflaunch.store.paths import RunPaths
+from tflaunch.wire.protocol import Message
+
+LOCK_TIME = 1.0  # a reader holds the lock for an instant, and so does a supervisor on its way out
+
+
+def already_running(paths: RunPaths) -> UsageError:
+    name = paths.root.name
+    return UsageError(f"{name} is already running. See `tflaunch attach {name}` and `tflaunch down {name}`.")
+
+
+@contextmanager
+def supervisor_lock(paths: RunPaths, patience: float = LOCK_TIME) -> Iterator[int]:
+    """Hold the lock that makes a process the run's one owner, and yield its descriptor."""
+    deadline = time.monotonic() + patience
+    while (lock := try_lock(paths.supervisor_lock)) is None:
+        if time.monotonic() > deadline:
+            raise already_running(paths)
+        time.sleep(0.02)
+    try:
+        yield lock
+    finally:
+        os.close(lock)
+
+
+def detach(paths: RunPaths, lock: int, module: str, options: list[str]) -> None:
+    """Start `python -m module` as the supervisor. It inherits the lock, so the run is never seen without an owner."""
+    with open(paths.supervisor_log, "ab") as log:
+        process = subprocess.Popen(
+            [sys.executable, "-m", module, str(paths.root), *options],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            cwd="/",
+            pass_fds=[lock],
+            start_new_session=True,
+        )
+    reader = journal.JournalReader(paths)
+    while reader.summary.supervisor_pid != process.pid and process.poll() is None:
+        time.sleep(0.01)
+        with suppress(FileNotFoundError):  # the supervisor of a deleted run ends by itself
+            reader.read()
+    threading.Thread(target=process.wait, daemon=True).start()  # or it would stay a zombie while we watch
+
+
+def header(config: RunConfig) -> Message:
+    facts = {"name": config.name, "script": config.script, "seed": config.training.seed, "raw": config.raw}
+    return {"format": journal.FORMAT, "version": __version__, **facts}
+
+
+def begin_journal(paths: RunPaths, config: RunConfig) -> None:
+    """Give the journal what it lacks, if it is new or damaged. An attempt's number must never be used twice."""
+    writer = journal.JournalWriter(paths)
+    if not writer.summary.name:
+        writer.write("run", **header(config))
+    last = max((attempt for attempt, _ in paths.worker_logs()), default=-1)
+    if last >= writer.summary.next_attempt:
+        writer.write("attempt", attempt=last, restart=False, hosts=[])
+    writer.close()
