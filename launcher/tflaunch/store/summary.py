@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-Event = dict[str, Any]
+Event = dict[str, Any]  # TEMPORARY: use tflaunch.wire.events.Event
 
 ENDED = ("succeeded", "failed", "stopped")
 EXIT_CODES = {"succeeded": 0, "failed": 1, "stopped": 130}

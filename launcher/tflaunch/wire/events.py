@@ -1,0 +1,167 @@
+"""The events of a run's journal. `match event["type"]` narrows an `Event` to one of them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
+
+from tflaunch.wire import reports
+
+if TYPE_CHECKING:
+    from typing_extensions import NotRequired
+
+
+class Stop(TypedDict):
+    type: Literal["stop"]
+    force: NotRequired[bool]  # without waiting for a checkpoint
+
+
+class Scale(TypedDict):
+    type: Literal["scale"]
+    workers: int
+    id: NotRequired[str]  # by which a waiting `tflaunch scale` knows its own
+
+
+UserRequest = Stop | Scale  # what a command leaves in the run's folder
+
+
+class _Stamped(TypedDict, total=False):
+    time: float  # set by the journal's writer, so every stored event has it
+    origin: list[str | int]  # of a copied event: the pod, and the place in its log
+
+
+class _FromWorker(_Stamped, total=False):
+    attempt: int
+    rank: int
+
+
+class Run(_Stamped):
+    """The first line."""
+
+    type: Literal["run"]
+    format: int
+    version: str
+    name: str
+    script: str
+    seed: int
+    raw: bool
+
+
+class Supervisor(_Stamped):
+    """A process has taken charge of the run."""
+
+    type: Literal["supervisor"]
+    pid: int | None  # None while a job waits in the queue
+    fresh: bool
+    takeover: NotRequired[bool]  # of a job that has gone on elsewhere
+
+
+class Job(_Stamped):
+    type: Literal["job"]
+    id: str
+
+
+class Queued(_Stamped):
+    """The job has gone back to the scheduler's queue."""
+
+    type: Literal["queued"]
+    message: str
+
+
+class Attempt(_Stamped):
+    type: Literal["attempt"]
+    attempt: int
+    restart: bool
+    hosts: list[str]  # by rank
+
+
+class State(_Stamped):
+    type: Literal["state"]
+    state: str  # starting, running, recovering, succeeded, failed or stopped
+    message: NotRequired[str]
+
+
+class Worker(_Stamped):
+    type: Literal["worker"]
+    rank: int
+    state: str  # starting, running or finished
+    pid: NotRequired[int | None]
+
+
+class WorkerRow(TypedDict, total=False):
+    """One worker's figures, which `store.summary.Worker` explains. It always has `rank`."""
+
+    rank: int
+    step: int
+    step_time: float | None
+    wait_time: float | None
+    wait_share: float | None
+    cpu: float | None
+    memory: int | None
+
+
+class Progress(_Stamped, reports.Plan):
+    """A sample of the workers that have reported. The figures of the whole run are the chief's, once it has stepped."""
+
+    type: Literal["progress"]
+    workers: list[WorkerRow]
+    step: NotRequired[int]
+    samples: NotRequired[int]
+    training_time: NotRequired[float]
+    metrics: NotRequired[reports.Metrics]
+
+
+class Failure(_Stamped):
+    type: Literal["failure"]
+    attempt: int
+    rank: int | None
+    host: str | None
+    kind: str
+    message: str
+    detail: str
+
+
+class Request(_Stamped):
+    """The supervisor has taken a command's request."""
+
+    type: Literal["request"]
+    request: UserRequest
+
+
+class Recap(_Stamped):
+    """Stands for events that are lost."""
+
+    type: Literal["recap"]
+    summary: dict[str, Any]  # for `Summary.from_dict`
+
+
+class Notice(_FromWorker):
+    type: Literal["notice"]
+    message: str
+    level: NotRequired[str]  # "info", or else it is a warning
+
+
+class Epoch(_FromWorker, reports.Epoch): ...
+
+
+class Checkpoint(_FromWorker, reports.Checkpoint): ...
+
+
+class Resumed(_FromWorker, reports.Resumed): ...
+
+
+class File(_FromWorker, reports.File): ...
+
+
+class Tracker(_FromWorker, reports.Tracker): ...
+
+
+class Log(_Stamped):
+    """Only in the output of `tflaunch worker --events`: the lines that follow are this attempt's."""
+
+    type: Literal["log"]
+    attempt: int
+    rank: int
+
+
+Reported = Epoch | Checkpoint | Resumed | File | Tracker | Notice  # copied from what a worker or an agent says
+Event = Run | Supervisor | Job | Queued | Attempt | State | Worker | Progress | Failure | Request | Recap | Reported
