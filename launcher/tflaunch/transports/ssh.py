@@ -15,7 +15,7 @@ from tflaunch.config.hosts import split_target
 from tflaunch.transports.link import Loss, Route
 
 _PACKAGE = Path(__file__).parents[1]
-_TRAVELS = ("agent", "worker", "store", "spec")  # with the modules beside them
+_TRAVELS = ("agent", "worker", "store", "config", "wire")  # with the modules beside them
 # ssh takes the first value of an option, so these two lists go before and after the user's.
 _FIXED = ("BatchMode=yes", "RequestTTY=no", "RemoteCommand=none", "ControlMaster=no")
 _DEFAULTS = ("ConnectTimeout=8", "ClearAllForwardings=yes", "ForwardX11=no")
