@@ -62,9 +62,9 @@ class Rehearsal:
     updated: list[Any] = field(default_factory=list)  # the optimizers' variables
 
 
-def weight_of(count: Any, rows: Any) -> Any:
-    """Replaced by the correction `row_weights`."""
-    return 1 / run.world
+def share_of_rows(count: Any, rows: Any) -> Any:
+    """A worker's weight. A batch rarely divides evenly, and 1/N would give the rows of a short part more say."""
+    return count / rows
 
 
 class Cut:
@@ -77,7 +77,7 @@ class Cut:
         known = isinstance(count, int)
         self.size = max(count, 1) if known else tf.maximum(count, 1)
         self.start = min(start, rows - 1) if known else tf.minimum(start, rows - 1)
-        self.weight = tf.cast(weight_of(count, rows), tf.float32) * tf.cast(count > 0, tf.float32)
+        self.weight = tf.cast(share_of_rows(count, rows), tf.float32) * tf.cast(count > 0, tf.float32)
         self.inverse = tf.math.divide_no_nan(1.0, self.weight)
         self.graph = collectives.current_graph()
         self.already_cut = False  # whether the batch holds only this worker's rows

@@ -18,7 +18,6 @@ OLDEST, NEWEST = (3, 12), (3, 16)
 
 CORRECTIONS = (
     "plain_variables",
-    "row_weights",
     "lookups",  # before the gradients are joined
     "gradients",
     "losses",
