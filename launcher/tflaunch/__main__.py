@@ -14,8 +14,14 @@ def main() -> None:
         )
         sys.exit(2)
     try:
-        _run(sys.argv[1:])
-        sys.stdout.flush()
+        from tflaunch.cli import app
+
+        try:
+            app()
+        except SystemExit as done:
+            if done.code:
+                raise
+            print(end="", flush=True)  # now, or Python would report a closed pipe on its way out
     except UsageError as error:
         print(f"tflaunch: {text.printable(str(error))}", file=sys.stderr)
         sys.exit(2)
@@ -26,19 +32,6 @@ def main() -> None:
     except OSError as error:
         print(f"tflaunch: {text.printable(str(error))}", file=sys.stderr)
         sys.exit(1)
-
-
-def _run(words: list[str]) -> None:
-    names = [word for word in words[1:] if word != "--json"]
-    # Scripts poll `status`, and typer's parser would take two thirds of its time.
-    if words[:1] == ["status"] and len(names) <= 1 and not any(name.startswith("-") for name in names):
-        from tflaunch.ui.status import show_status
-
-        show_status(names[0] if names else None, as_json="--json" in words)
-    else:
-        from tflaunch.cli import app
-
-        app()
 
 
 if __name__ == "__main__":

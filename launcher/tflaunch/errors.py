@@ -1,5 +1,8 @@
 """Errors that reach the user as a message, without a traceback."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class UsageError(Exception):
     """Bad usage or a bad spec. The message says what happened, where, and what to do. Exit code 2."""
@@ -11,3 +14,21 @@ class Damaged(UsageError):
 
 class RunDeleted(OSError):
     """The folder of a run went away while a command followed it. Exit code 1."""
+
+
+@contextmanager
+def cannot(action: str, remedy: str = "") -> Iterator[None]:
+    """Turn an OSError into "cannot ACTION: the system's reason. REMEDY"."""
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"cannot {action}: {error.strerror}. {remedy}".rstrip()) from None
+
+
+@contextmanager
+def value_of(source: str) -> Iterator[None]:
+    """Turn a parser's ValueError into a message that names the flag or variable that gave the value."""
+    try:
+        yield
+    except ValueError as error:
+        raise UsageError(f"{source}: {error}") from None

@@ -14,6 +14,10 @@ def printable(text: str) -> str:
     return _CONTROLS.sub("", _ESCAPES.sub("", text))
 
 
+def say(message: str) -> None:
+    print(printable(f"tflaunch: {message}"), flush=True)
+
+
 def mask(text: str, secrets: Iterable[str]) -> str:
     """An exception can quote a value of --env, and a summary keeps only that exception's first line."""
     pieces = {piece for secret in secrets for piece in (secret, *map(str.strip, secret.splitlines()))}

@@ -292,7 +292,16 @@ def test_in_a_browser_users_text_stays_text(lab, tmp_path):
     run.fail(HOSTILE, HOSTILE)
     run.end("failed", message=HOSTILE)
     (lab.home / "sweeps/s").mkdir(parents=True)
-    sweep = {"format": 1, "created": 0, "project": "/", "script": HOSTILE, "args": [], "seed": 7, "sources": {}}
+    sweep = {
+        "format": 1,
+        "name": "s",
+        "created": 0,
+        "project": "/",
+        "script": HOSTILE,
+        "args": [],
+        "seed": 7,
+        "sources": {},
+    }
     sweep |= {"axes": [{"kind": "env", "name": "V", "values": [HOSTILE]}], "options": {}, "variables": []}
     (lab.home / "sweeps/s/sweep.json").write_text(json.dumps({**sweep, "cores": 1, "demand": [1]}))
     written = report(lab, "s")

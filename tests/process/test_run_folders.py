@@ -11,9 +11,10 @@ from contextlib import suppress
 import pytest
 
 from lab import need, until
-from tflaunch.config.config import HostConfig, RunConfig
+from tflaunch.config.run import HostConfig, RunConfig
 from tflaunch.errors import Damaged, UsageError
-from tflaunch.store import checkpoints, journal, ownership, runs, stored
+from tflaunch.runs import following
+from tflaunch.store import checkpoints, journal, ownership, stored
 from tflaunch.store.paths import RunPaths
 
 WAITS = """
@@ -311,7 +312,7 @@ def test_damage_is_named_and_costs_no_other_run(light):
 def test_any_junk_in_a_runs_files_is_damage(tmp_path, junk):
     paths = RunPaths(tmp_path)
     paths.create()
-    for path, read in ((paths.config, stored.config), (paths.env, stored.env), (paths.journal, runs.summarize)):
+    for path, read in ((paths.config, stored.config), (paths.env, stored.env), (paths.journal, following.summarize)):
         if junk is not None:
             path.write_bytes(junk)
         with pytest.raises(Damaged, match=path.name):

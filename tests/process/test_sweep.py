@@ -9,7 +9,7 @@ import pytest
 
 from lab import until
 from tflaunch.agent import machine
-from tflaunch.config.config import RunConfig
+from tflaunch.config.run import RunConfig
 from tflaunch.errors import UsageError
 from tflaunch.sweep import exports, grid, record
 from tflaunch.sweep.record import Sweep
@@ -102,7 +102,7 @@ def test_old_results_are_never_mixed_with_new_ones(light, monkeypatch):
     with pytest.raises(UsageError, match="newer tflaunch"):
         record.load("mine")
     state.write_text("[")
-    with pytest.raises(UsageError, match="is damaged"):
+    with pytest.raises(UsageError, match="is empty or damaged"):
         record.load("mine")
 
 

@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tflaunch.config.load import MAX_BYTES, load_spec
-from tflaunch.config.model import Host, Spec
+from tflaunch.config.model import HostEntry, Spec
 from tflaunch.errors import UsageError
 
 ROOT = Path(__file__).parents[2]
@@ -151,7 +151,7 @@ def test_a_bare_tilde_is_home_where_a_folder_is_meant(load):
 
 def test_a_merge_gives_way_to_own_keys(load):
     spec = load("hosts:\n- &a {host: a, workers: 2, gpus: none}\n- {host: b, <<: *a}")
-    assert spec.hosts[1] == Host(host="b", workers=2, gpus=[])
+    assert spec.hosts[1] == HostEntry(host="b", workers=2, gpus=[])
 
 
 def test_one_machine_may_be_listed_with_two_ports(load):

@@ -9,8 +9,8 @@ import pytest
 
 from tflaunch.agent import usage
 from tflaunch.agent.workers import Worker
-from tflaunch.config.config import HostConfig
 from tflaunch.config.placement import Machine, divide, endpoint, place
+from tflaunch.config.run import HostConfig
 from tflaunch.errors import UsageError
 from tflaunch.store import checkpoints, journal
 from tflaunch.store.checkpoints import Position

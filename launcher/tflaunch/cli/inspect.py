@@ -16,17 +16,25 @@ from tflaunch.store import runs
 
 def status(name: options.Name = None, as_json: options.Json = False) -> None:
     """Show one run."""
-    from tflaunch.ui.status import show_status
+    from tflaunch.runs.following import summarize
 
-    show_status(name, as_json=as_json)
+    summary = summarize(runs.find(name))
+    if as_json:
+        print(json.dumps(summary.public(), indent=2))
+    else:
+        from tflaunch.ui.tables import print_status
+
+        print_status(summary)
 
 
 def ls(as_json: options.Json = False) -> None:
     """List all runs."""
+    from tflaunch.runs.following import summarize
+
     summaries = []
     for paths in runs.all_runs():
         try:
-            summaries.append(runs.summarize(paths))
+            summaries.append(summarize(paths))
         except (UsageError, OSError) as error:
             print(f"tflaunch: warning: {text.printable(str(error))}", file=sys.stderr)
     if as_json:

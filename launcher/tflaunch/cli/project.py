@@ -8,44 +8,31 @@ from typing import Annotated
 import typer
 
 from tflaunch import text
-from tflaunch.cli import options
-from tflaunch.store import runs
+from tflaunch.runs.flags import Cluster, path
 
 
 def init(
-    folder: Annotated[Path, typer.Argument(metavar="[DIR]", parser=options.path, help="Where to write.")] = Path(),
+    folder: Annotated[Path, typer.Argument(metavar="[DIR]", parser=path, help="Where to write.")] = Path(),
 ) -> None:
     """Write a commented cluster.yaml and the example workloads. Existing files are left as they are."""
     from tflaunch.store.examples import copy_examples
 
-    for path, written in copy_examples(folder):
-        print(text.printable(f"{'wrote' if written else 'kept '} {path}"))
+    for file, written in copy_examples(folder):
+        print(text.printable(f"{'wrote' if written else 'kept '} {file}"))
     print("Next, in that folder: tflaunch up --workers 2 workloads/ionosphere.py")
 
 
 def clean(
     name: Annotated[str | None, typer.Argument(help="Only this run. Default: every run that is not live.")] = None,
-    cluster: options.Cluster = None,
+    cluster: Cluster = None,
     everything: Annotated[
         bool, typer.Option("--all", help="Also remove the project copies, with what setup built.")
     ] = False,
 ) -> None:
     """Remove old run data from the remote hosts. What has come back to this machine stays."""
-    from tflaunch.runs import cleaning, settings
-    from tflaunch.store import stored
+    from tflaunch.runs.cleaning import clean_runs
 
-    live = [stored.config(paths).run_id for paths in runs.all_runs() if runs.is_supervised(paths)]
-    if name:
-        config = stored.config(runs.find(name))
-        hosts, remote, only = config.hosts, config.remote, config.run_id
-    else:
-        spec = settings.find_spec(cluster)
-        hosts, remote, only = (
-            [settings.remote_host(entry, spec) for entry in spec.hosts],
-            settings.remote_settings(spec),
-            None,
-        )
-    results = cleaning.clean(hosts, remote, only=only, spare=live, everything=everything)
+    results = clean_runs(name, cluster, everything=everything)
     for host, result in results.items():
         if isinstance(result, dict):
             kept = f", kept {text.plural(result['live'], 'live run')}" if result["live"] else ""

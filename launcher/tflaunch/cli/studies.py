@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -9,11 +10,12 @@ import typer
 
 from tflaunch import text
 from tflaunch.cli import options
+from tflaunch.runs.flags import Flags, path
 
 
+@options.with_flags(but=("workers", "cores", "name", *options.WORKER_ONLY))
 def sweep(
-    script: options.Script,
-    args: options.Args = None,
+    *,
     worker_counts: Annotated[
         list[str] | None, typer.Option("-n", "--workers", metavar="N,N", help="Worker counts to try.")
     ] = None,
@@ -39,37 +41,21 @@ def sweep(
             "-o",
             "--output",
             metavar="DIR",
-            parser=options.path,
+            parser=path,
             help="Where the CSV and JSON go. Default: the sweep's folder.",
         ),
     ] = None,
     as_json: options.Json = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the points and start nothing.")] = False,
-    cluster: options.Cluster = None,
-    python: options.Python = None,
-    gpus: options.Gpus = None,
-    seed: options.Seed = None,
-    env: options.Env = None,
-    max_restarts: options.MaxRestarts = None,
-    min_workers: options.MinWorkers = None,
-    hang_timeout: options.HangTimeout = None,
-    checkpoint_every: options.CheckpointEvery = None,
-    raw: options.Raw = False,
-    input: options.Input = None,
-    no_guard: options.NoGuard = False,
-    no_gradient_check: options.NoGradientCheck = False,
-    local_batchnorm: options.LocalBatchnorm = False,
-    allow_untested_keras: options.AllowUntestedKeras = False,
+    flags: Flags,
 ) -> None:
     """Run a grid of settings and compare their speed. The same command continues where it stopped."""
-    given = dict(locals())
-    from tflaunch.runs.settings import Flags
     from tflaunch.sweep import exports, grid, planning
     from tflaunch.sweep.runner import Runner
     from tflaunch.ui import sweeps
 
     axes = grid.parse(worker_counts or [], core_counts or [], env_grid or [], arg_grid or [])
-    request = planning.request(Flags.among(given), axes, new=new)
+    request = planning.request(replace(flags, name=name), axes, new=new)
     if dry_run:
         sweeps.print_plan(planning.choose(request), as_json=as_json)
         return
@@ -96,7 +82,7 @@ def report(
             "-o",
             "--output",
             metavar="FILE",
-            parser=options.path,
+            parser=path,
             help="The page, or - for stdout. Default: NAME-report.html.",
         ),
     ] = None,
@@ -104,5 +90,5 @@ def report(
     """Write one self-contained HTML page about one run or several."""
     from tflaunch.ui.report import write_report
 
-    if path := write_report(names or [], output):
-        print(text.printable(f"tflaunch: wrote {path}"))
+    if page := write_report(names or [], output):
+        text.say(f"wrote {page}")

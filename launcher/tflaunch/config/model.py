@@ -30,7 +30,7 @@ from tflaunch.config.hosts import MAX_HOSTS, check_address, expand, split_target
 from tflaunch.config.values import MAX_WORKERS, quoted
 
 
-class Host(Section):
+class HostEntry(Section):
     host: Text
     address: Annotated[str, parsed(check_address)] | None = None
     workers: WorkerCount | None = None
@@ -50,7 +50,7 @@ class Recovery(Section):
     hang_timeout: Duration | None = None
 
 
-class Checkpoint(Section):
+class Checkpointing(Section):
     every: Interval | None = None
     keep: Annotated[int, count(1)] | None = None
     dir: Annotated[LocalPath | None, TILDE_IS_HOME] = None
@@ -83,7 +83,9 @@ def _host_entry(entry: Any) -> Any:
 class Spec(Section):
     name: Name | None = None
     workers: WorkerCount | None = None
-    hosts: Annotated[list[Annotated[Host, BeforeValidator(_host_entry)]], ONE_OR_MANY] = Field(default_factory=list)
+    hosts: Annotated[list[Annotated[HostEntry, BeforeValidator(_host_entry)]], ONE_OR_MANY] = Field(
+        default_factory=list
+    )
     ssh: Ssh = Field(default_factory=Ssh)
     python: Text | None = None
     include: Annotated[list[LocalPath], ONE_OR_MANY] = Field(default_factory=list)
@@ -93,14 +95,14 @@ class Spec(Section):
     env: Env = Field(default_factory=dict, repr=False)
     setup: Text | None = None
     recovery: Recovery = Field(default_factory=Recovery)
-    checkpoint: Checkpoint = Field(default_factory=Checkpoint)
+    checkpoint: Checkpointing = Field(default_factory=Checkpointing)
     slurm: Annotated[Slurm | None, NONE_IF_EMPTY] = None
     kubernetes: Annotated[Kubernetes | None, NONE_IF_EMPTY] = None
 
     @field_validator("hosts")
     @classmethod
-    def _expand_hosts(cls, entries: list[Host]) -> list[Host]:
-        hosts: dict[tuple[str, int], Host] = {}
+    def _expand_hosts(cls, entries: list[HostEntry]) -> list[HostEntry]:
+        hosts: dict[tuple[str, int], HostEntry] = {}
         for index, entry in enumerate(entries):
             for host in _expand_entry(entry, index):
                 _, hostname, port = split_target(host.host)
@@ -134,7 +136,7 @@ class Spec(Section):
         return self
 
 
-def _expand_entry(entry: Host, index: int) -> list[Host]:
+def _expand_entry(entry: HostEntry, index: int) -> list[HostEntry]:
     try:
         targets = expand(entry.host)
     except ValueError as error:

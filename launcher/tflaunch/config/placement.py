@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tflaunch.config.config import HostConfig
+from tflaunch.config.run import HostConfig
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,26 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from tflaunch.config.config import HostConfig, Remote
+from tflaunch.config.run import HostConfig, Remote
+from tflaunch.runs import settings
+from tflaunch.store import runs, stored
 from tflaunch.transports import ssh
 from tflaunch.transports.link import Link, Loss
 from tflaunch.wire.channel import Poller
 from tflaunch.wire.protocol import Message
 
 TIMEOUT = 600.0
+
+
+def clean_runs(name: str | None, cluster: Path | None, *, everything: bool) -> dict[str, Message | Loss]:
+    """Remove one run from its hosts, or all runs from the spec's. Live runs are spared."""
+    live = [stored.config(paths).run_id for paths in runs.all_runs() if runs.is_supervised(paths)]
+    if name:
+        config = stored.config(runs.find(name))
+        return clean(config.hosts, config.remote, only=config.run_id, spare=live, everything=everything)
+    spec = settings.find_spec(cluster)
+    hosts = [settings.remote_host(entry, spec) for entry in spec.hosts]
+    return clean(hosts, settings.remote_settings(spec), spare=live, everything=everything)
 
 
 def clean(

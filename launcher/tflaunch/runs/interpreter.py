@@ -10,7 +10,7 @@ import traceback
 import warnings
 from pathlib import Path
 
-from tflaunch.errors import UsageError
+from tflaunch.errors import UsageError, cannot
 
 _HAS_TENSORFLOW = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('tensorflow'))"
 _COMPILES = "import sys; compile(open(sys.argv[1], 'rb').read(), sys.argv[1], 'exec')"
@@ -46,10 +46,8 @@ def choose(given: str | None) -> str:
 
 
 def check_script(script: str, python: str) -> None:
-    try:
+    with cannot(f"read the script {script}"):
         source = Path(script).read_bytes()
-    except OSError as error:
-        raise UsageError(f"cannot read the script {script}: {error.strerror}.") from None
     if script.endswith(".ipynb"):
         raise UsageError(f"{script} is a notebook. Make a script of it with `jupyter nbconvert --to script`.")
     try:

@@ -7,9 +7,10 @@ import shlex
 
 from tflaunch import text
 from tflaunch.agent import machine
+from tflaunch.backends import registry
 from tflaunch.config import placement
-from tflaunch.config.config import HostConfig, RunConfig
 from tflaunch.config.hosts import split_target
+from tflaunch.config.run import HostConfig, RunConfig
 from tflaunch.store import runs
 from tflaunch.supervisor import launches
 from tflaunch.transports import shipment
@@ -21,16 +22,26 @@ def _address(config: RunConfig, host: HostConfig) -> str:
     return "127.0.0.1" if len(config.hosts) == 1 else host.address or split_target(host.name)[1]
 
 
+def _machines(config: RunConfig, here: placement.Machine) -> dict[str, placement.Machine]:
+    """By host, as far as is known without contacting any."""
+    return {host.name: here if host.is_local else placement.Machine([], 1, []) for host in config.hosts}
+
+
+def hosts_by_rank(config: RunConfig, here: placement.Machine) -> list[str]:
+    known = _machines(config, here)
+    slots = {host.name: placement.slots(host, known[host.name]) for host in config.hosts if not host.spare}
+    return placement.place(slots, config.workers or sum(slots.values()))
+
+
 def describe(config: RunConfig, env: dict[str, str]) -> str:
-    here, unknown = machine.inspect({**os.environ, **env}), placement.Machine([], 1, [])
-    machines = {host.name: here if host.is_local else unknown for host in config.hosts}
-    slots = {host.name: placement.slots(host, machines[host.name]) for host in config.hosts if not host.spare}
-    seats = launches.seat(config, placement.place(slots, config.workers or sum(slots.values())), machines)
+    if backend := registry.named(config.scheduler):
+        return backend.describe(config, env)
+    here = machine.inspect({**os.environ, **env})
+    seats = launches.seat(config, hosts_by_rank(config, here), _machines(config, here))
     first_port = config.ports[0] if config.ports else FIRST_SHOWN_PORT
     endpoints = [placement.endpoint(_address(config, seat.host), first_port + seat.index) for seat in seats]
-    name = config.name or next(runs.free_names(config.script, runs.runs_folder()))
     lines = [
-        f"{name}: {text.plural(len(seats), 'worker')} in {config.project}",
+        f"{runs.likely_name(config)}: {text.plural(len(seats), 'worker')} in {config.project}",
         "Nothing is started. The ports are examples: free ones are chosen at the start.",
     ]
     if config.has_remote_hosts:

@@ -7,62 +7,30 @@ import secrets
 import shutil
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TypeVar
 
 from tflaunch.agent import machine
+from tflaunch.backends import registry
 from tflaunch.config import values
-from tflaunch.config.config import LOCALHOST, HostConfig, Remote, RunConfig
-from tflaunch.errors import UsageError
+from tflaunch.config.load import load_spec
+from tflaunch.config.model import HostEntry, Spec
+from tflaunch.config.run import LOCALHOST, HostConfig, Remote, RunConfig
+from tflaunch.errors import UsageError, value_of
 from tflaunch.runs import interpreter
-from tflaunch.store import stored as stored_files
+from tflaunch.runs.flags import Flags
+from tflaunch.store import stored
 from tflaunch.store.paths import RunPaths
-from tflaunch.transports import slurm
+from tflaunch.transports import shipment, slurm
 from tflaunch.wire.protocol import ALLREDUCE_PROGRAM, INPUT_MODES, Training
-
-if TYPE_CHECKING:
-    from tflaunch.config.model import Host, Spec
 
 T = TypeVar("T")
 
 _RESERVED = ("TF_CONFIG", "TFLAUNCH_RANK", "TFLAUNCH_WORLD_SIZE", "TFLAUNCH_ATTEMPT", "TFLAUNCH_RUN_DIR")
 
 
-@dataclass
-class Flags:
-    script: str
-    args: list[str] | None = None
-    workers: int | None = None
-    cluster: Path | None = None
-    python: str | None = None
-    gpus: str | None = None
-    cores: int | None = None
-    name: str | None = None
-    max_restarts: int | None = None
-    min_workers: int | None = None
-    hang_timeout: str | None = None
-    checkpoint_every: str | None = None
-    checkpoint_dir: Path | None = None
-    checkpoint_keep: int | None = None
-    seed: int | None = None
-    env: list[str] | None = None
-    raw: bool = False
-    input: str | None = None
-    no_guard: bool = False
-    no_gradient_check: bool = False
-    local_batchnorm: bool = False
-    allow_untested_keras: bool = False
-
-    @classmethod
-    def among(cls, parameters: dict[str, Any]) -> Flags:
-        return cls(**{field.name: parameters[field.name] for field in fields(cls) if field.name in parameters})
-
-
 def find_spec(path: Path | None) -> Spec:
-    from tflaunch.config.load import load_spec
-    from tflaunch.config.model import Spec
-
     default = Path("cluster.yaml")
     return load_spec(path or default) if path or os.path.lexists(default) else Spec()
 
@@ -113,21 +81,22 @@ def resolve(flags: Flags, *, local: bool = False) -> tuple[RunConfig, dict[str, 
 
 
 def _choose_scheduler(config: RunConfig, spec: Spec) -> None:
-    if spec.kubernetes:
-        config.scheduler, config.scheduler_settings = "kubernetes", spec.kubernetes.model_dump()
-    elif slurm.in_allocation() and not spec.hosts:
+    name = next((name for name in registry.BACKENDS if getattr(spec, name)), None)
+    backend = registry.named(name)
+    if slurm.in_allocation() and not spec.hosts and (not backend or backend.IN_ALLOCATION):
         if os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":
             raise UsageError(
                 "srun has started several copies of tflaunch. Run it once, without srun: it uses all nodes."
             )
         config.in_allocation, config.hosts = True, slurm.nodes(config.hosts[0])
-    elif spec.slurm:
-        config.in_allocation, config.scheduler, config.scheduler_settings = True, "slurm", spec.slurm.model_dump()
+    elif name and backend:
+        config.scheduler, config.scheduler_settings = name, getattr(spec, name).model_dump()
+        config.in_allocation = backend.IN_ALLOCATION
 
 
-def stored(paths: RunPaths, workers: int | None) -> RunConfig:
-    """The settings for `restart`."""
-    config = stored_files.config(paths)
+def for_restart(paths: RunPaths, workers: int | None) -> RunConfig:
+    """The stored settings, if the run can be continued from here."""
+    config = stored.config(paths)
     if config.external:
         raise UsageError(f"{config.name} was started by `tflaunch worker`. The same commands continue it.")
     if config.in_allocation and not config.scheduler and not slurm.in_allocation():
@@ -142,8 +111,6 @@ def _check_files(config: RunConfig) -> None:
     if config.script != ALLREDUCE_PROGRAM:
         interpreter.check_script(script, next(here, sys.executable))
     if config.has_remote_hosts:
-        from tflaunch.transports import shipment
-
         if not shutil.which("ssh"):
             raise UsageError("the spec lists hosts, and there is no `ssh` here. Install the OpenSSH client.")
         shipment.gather(config)
@@ -154,13 +121,13 @@ def remote_settings(spec: Spec) -> Remote:
     return Remote(workdir, spec.setup, spec.include, max_upload, spec.ssh.config, spec.ssh.options)
 
 
-def remote_host(entry: Host, spec: Spec) -> HostConfig:
+def remote_host(entry: HostEntry, spec: Spec) -> HostConfig:
     return HostConfig(
         entry.host, entry.python or spec.python or "python3", entry.workers, entry.gpus, entry.address, entry.spare
     )
 
 
-def _host(entry: Host, spec: Spec, here: HostConfig) -> HostConfig:
+def _host(entry: HostEntry, spec: Spec, here: HostConfig) -> HostConfig:
     host = remote_host(entry, spec)
     if host.is_local:
         host.python = interpreter.choose(entry.python) if entry.python else here.python
@@ -171,10 +138,8 @@ def _host(entry: Host, spec: Spec, here: HostConfig) -> HostConfig:
 
 
 def _parse(flag: str, parse: Callable[[str], T], given: str | None) -> T | None:
-    try:
+    with value_of(flag):
         return None if given is None else parse(given)
-    except ValueError as error:
-        raise UsageError(f"{flag}: {error}") from None
 
 
 def _variable(given: str) -> tuple[str, str]:

@@ -2,39 +2,40 @@
 
 from __future__ import annotations
 
+import difflib
 import itertools
 import json
 import os
 import re
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
+from tflaunch.config.run import RunConfig
 from tflaunch.config.values import check_path
-from tflaunch.errors import Damaged, RunDeleted, UsageError
-from tflaunch.store import schedulers
+from tflaunch.errors import UsageError, value_of
 from tflaunch.store.files import is_at, is_held, write_atomically
-from tflaunch.store.journal import JournalReader, fold
 from tflaunch.store.paths import RunPaths
-from tflaunch.store.summary import Event, Summary
 from tflaunch.wire.protocol import Message, encode
 
 LEAVING_TIME = 5.0
-RECAP_TIME = 3.0
 DELETED = "its folder, or its journal, was deleted or moved"
 
 
 def runs_folder() -> Path:
     if home := os.environ.get("TFLAUNCH_HOME"):
-        try:
+        with value_of("TFLAUNCH_HOME"):
             return Path(os.path.expanduser(check_path(home))).absolute() / "runs"
-        except ValueError as error:
-            raise UsageError(f"TFLAUNCH_HOME: {error}") from None
     import platformdirs
 
     return platformdirs.user_state_path("tflaunch") / "runs"
+
+
+def named(name: str) -> RunPaths:
+    return RunPaths(runs_folder() / name)
 
 
 def stem(script: str) -> str:
@@ -45,6 +46,11 @@ def free_names(script: str, folder: Path) -> Iterator[str]:
     taken = (re.fullmatch(re.escape(stem(script)) + r"-([0-9]+)", path.name) for path in folder.glob("*"))
     first = 1 + max((int(match[1]) for match in taken if match), default=0)
     return (f"{stem(script)}-{number}" for number in itertools.count(first))
+
+
+def likely_name(config: RunConfig) -> str:
+    """The name that a run would get if it started now."""
+    return config.name or next(free_names(config.script, runs_folder()))
 
 
 def create(name: str | None, script: str, folder: Path) -> RunPaths:
@@ -96,16 +102,15 @@ def all_runs() -> list[RunPaths]:
     return [paths for *_, paths in sorted(dated)]
 
 
-def find(name: str | None) -> RunPaths:
-    if name and "/" not in name and _is_run(paths := RunPaths(runs_folder() / name)):
-        return paths
+def find(name: str | None, sweeps: Iterable[str] | None = None) -> RunPaths:
+    """The run of that name, or the latest. `sweeps` are names that the command would also have taken."""
+    if name and "/" not in name and _is_run(named(name)):
+        return named(name)
     runs = all_runs()
     if name:
-        import difflib
-
-        close = difflib.get_close_matches(name, [run.root.name for run in runs], 1)
+        close = difflib.get_close_matches(name, [*(sweeps or ()), *(run.root.name for run in runs)], 1)
         hint = f'Did you mean "{close[0]}"?' if close else "`tflaunch ls` lists the runs."
-        raise UsageError(f'there is no run named "{name}". {hint}')
+        raise UsageError(f'there is no {"run" if sweeps is None else "run or sweep"} named "{name}". {hint}')
     if not runs:
         raise UsageError("there are no runs yet. Start one with `tflaunch up SCRIPT`.")
     return runs[-1]
@@ -127,16 +132,12 @@ def request(paths: RunPaths, message: Message) -> None:
     write_atomically(paths.requests / f"{time.time_ns()}-{os.getpid()}.json", encode(message))
 
 
-def stop(paths: RunPaths, *, force: bool) -> None:
-    backend = schedulers.of(paths)
-    if is_supervised(paths) or (backend and not (paths.journal.exists() and fold(paths).ended)):
-        try:
-            request(paths, {"type": "stop", "force": force})
-        except OSError:
-            # A full disk takes no new file, but an empty one can still change its length.
-            os.truncate(paths.supervisor_lock, max(1 + force, paths.supervisor_lock.stat().st_size))
-    if backend:
-        backend.stop(paths, force=force)
+def request_stop(paths: RunPaths, *, force: bool) -> None:
+    try:
+        request(paths, {"type": "stop", "force": force})
+    except OSError:
+        # A full disk takes no new file, but an empty one can still change its length.
+        os.truncate(paths.supervisor_lock, max(1 + force, paths.supervisor_lock.stat().st_size))
 
 
 def _requests(paths: RunPaths, *, take: bool) -> list[Message]:
@@ -178,65 +179,9 @@ def no_remains(paths: RunPaths) -> Iterator[None]:
         os.close(folder)
 
 
-class Follower:
-    """Reads a run from outside. One whose supervisor has gone without a last word has failed, unless a scheduler
-    knows better.
-    """
-
-    def __init__(self, paths: RunPaths, *, cached: bool = True) -> None:
-        self.paths = paths
-        self._reader = JournalReader(paths, cached=cached)
-        self._inodes = self._identify()
-
-    def poll(self) -> tuple[Summary, list[Event]]:
-        # The lock comes first: a supervisor that has let go of it has written its last event.
-        supervised = is_supervised(self.paths)
-        events = self._read()
-        if not supervised and not self._reader.summary.ended:
-            message = f"the supervisor was killed, or the machine went down (see {self.paths.supervisor_log})"
-            backend = schedulers.of(self.paths)
-            state = backend.look(self.paths) if backend else {"state": "failed", "message": message}
-            events += self._read()  # a scheduler takes time to answer
-            if state and not (summary := self._reader.summary).ended:
-                summary.apply({**state, "type": "state", "time": summary.updated})
-        return self._reader.summary, events
-
-    def _identify(self) -> set[tuple[Path, int]]:
-        """A deletion takes these files in any order, and a new run of the same name has others."""
-        found = set()
-        for path in (self.paths.journal, self.paths.supervisor_lock):
-            with suppress(FileNotFoundError):
-                found.add((path, path.stat().st_ino))
-        return found
-
-    def _read(self, deadline: float | None = None) -> list[Event]:
-        events, name, deadline = [], self.paths.root.name, deadline or time.monotonic() + RECAP_TIME
-        with suppress(FileNotFoundError):
-            events = self._reader.read()
-        if not self._inodes <= self._identify():
-            raise RunDeleted(f"{name} is gone: {DELETED} ({self.paths.root}). A run that is still live then ends.")
-        if self._reader.summary.name:
-            return events
-        if is_supervised(self.paths) and time.monotonic() < deadline:  # its supervisor is about to recap
-            time.sleep(0.1)
-            return events + self._read(deadline)
-        raise Damaged(
-            f"{self.paths.journal} is missing, empty or damaged, so the state of {name} is not known. "
-            f"`tflaunch restart {name}` continues it from its checkpoints."
-        )
+def wait_or_stop(paths: RunPaths) -> Any:  # TEMPORARY: use tflaunch.runs.following
+    return __import__("tflaunch.runs.following", fromlist=["_"]).wait_or_stop(paths)
 
 
-def wait_or_stop(paths: RunPaths) -> Summary:
-    """Wait for a run that only serves this command, and stop it if the wait is interrupted."""
-    follower = Follower(paths)
-    try:
-        while not (summary := follower.poll()[0]).ended:
-            time.sleep(0.05)
-        return summary
-    finally:
-        stop(paths, force=True)
-        wait_for_processes(paths)
-
-
-def summarize(paths: RunPaths) -> Summary:
-    return Follower(paths).poll()[0]
+def summarize(paths: RunPaths) -> Any:  # TEMPORARY: use tflaunch.runs.following
+    return __import__("tflaunch.runs.following", fromlist=["_"]).summarize(paths)

@@ -1,17 +1,15 @@
-"""Reading back the settings that are stored with a run. A damaged file is an error that names it."""
+"""Dataclasses that are stored as JSON, such as a run's settings. A damaged file is an error that names it."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import is_dataclass
 from pathlib import Path
 from types import UnionType
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints
 
-from tflaunch.config.config import RunConfig
-from tflaunch.errors import Damaged
+from tflaunch.config.run import FORMAT, RunConfig
+from tflaunch.errors import Damaged, UsageError
 from tflaunch.store.paths import RunPaths
 
 T = TypeVar("T")
@@ -19,38 +17,42 @@ T = TypeVar("T")
 
 def config(paths: RunPaths) -> RunConfig:
     remedy = "It held the run's settings. Restore it from a copy, or start a new run with `tflaunch up`"
-    with suppress(FileNotFoundError):
-        return load(paths.config, RunConfig.from_json, RunConfig, remedy)
-    raise Damaged(f"{paths.config} is missing. {remedy}.")
+    if not (found := load(paths.config, RunConfig, remedy, FORMAT)).hosts:
+        raise Damaged(f"{paths.config} is empty or damaged. {remedy}.")
+    return found
 
 
 def env(paths: RunPaths) -> dict[str, str]:
     remedy = 'Write the run\'s variables into it, as {"NAME": "value"}, or {} if it had none'
-    with suppress(FileNotFoundError):
-        return load(paths.env, json.loads, dict[str, str], remedy)
-    raise Damaged(f"{paths.env} is missing. {remedy}.")
+    return load(paths.env, dict[str, str], remedy)
 
 
-def load(path: Path, parse: Callable[[bytes], T], kind: Any, remedy: str) -> T:
-    with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        if _fits(value := parse(path.read_bytes()), kind):
-            return value
-    raise Damaged(f"{path} is empty or damaged. {remedy}.")
+def load(path: Path, kind: type[T], remedy: str, newest_format: int | None = None) -> T:
+    try:
+        data = json.loads(path.read_bytes())
+        if newest_format and data.pop("format") > newest_format:
+            raise UsageError(f"{path} was written by a newer tflaunch. Upgrade tflaunch to open it.")
+        return _build(data, kind)
+    except FileNotFoundError:
+        raise Damaged(f"{path} is missing. {remedy}.") from None
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise Damaged(f"{path} is empty or damaged. {remedy}.") from None
 
 
-def _fits(value: Any, kind: Any) -> bool:
-    """By the annotations. pydantic would refuse the surrogates that stand for a path's or an argument's odd bytes."""
+def _build(value: Any, kind: Any) -> Any:
+    """The value as its annotation has it. Importing pydantic for this would add 0.2 s to every supervisor's start."""
     origin, parts = get_origin(kind), get_args(kind)
-    if is_dataclass(kind):
-        return all(_fits(getattr(value, name), part) for name, part in get_type_hints(kind).items())
-    if origin in (Union, UnionType):
-        return any(_fits(value, part) for part in parts)
+    if isinstance(kind, type) and is_dataclass(kind):
+        hints = get_type_hints(kind)
+        return kind(**{name: _build(item, hints[name]) for name, item in value.items()})
+    if origin in (Union, UnionType):  # always with None
+        return None if value is None else _build(value, parts[0])
     if origin is dict:
-        return isinstance(value, dict) and all(_fits(item, parts[1]) for item in value.values())
-    if origin is list:
-        return isinstance(value, list) and all(_fits(item, parts[0]) for item in value)
-    if origin is tuple:
-        return isinstance(value, list | tuple) and len(value) == len(parts) and all(map(_fits, value, parts))
-    if origin is Literal:
-        return value in parts
-    return kind is Any or isinstance(value, int | float if kind is float else kind)
+        return {key: _build(item, parts[1]) for key, item in value.items()}
+    if origin is list and isinstance(value, list):
+        return [_build(item, parts[0]) for item in value]
+    if origin is tuple and isinstance(value, list):
+        return tuple(_build(*pair) for pair in zip(value, parts, strict=True))
+    if kind is Any or isinstance(value, int | float if kind is float else kind):
+        return value
+    raise TypeError(kind)

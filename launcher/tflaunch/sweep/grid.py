@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tflaunch.config import values
-from tflaunch.config.config import RunConfig
-from tflaunch.errors import UsageError
+from tflaunch.config.run import RunConfig
+from tflaunch.errors import UsageError, value_of
 
 MAX_POINTS = 1000
 MAX_CORES = 4096
@@ -110,10 +110,8 @@ def refuse_fixed(axes: Sequence[Axis], env: Sequence[str], args: Sequence[str]) 
 
 def _counts(kind: str, lists: Sequence[str], highest: int) -> Iterator[Axis]:
     flag = f"--{kind}"
-    try:
+    with value_of(flag):
         counts = [str(values.parse_count(item, 1, highest)) for given in lists for item in _split(flag, given)]
-    except ValueError as error:
-        raise UsageError(f"{flag}: {error}") from None
     if counts:
         yield Axis(kind, kind, _distinct(flag, counts))
 
@@ -125,10 +123,8 @@ def _named(kind: str, entries: Sequence[str]) -> Iterator[Axis]:
         name, has_values, given = entry.partition("=")
         if not has_values:
             raise UsageError(f"{flag}: {values.quoted(entry)} has no values. Write it like {_EXAMPLES[kind]}.")
-        try:
+        with value_of(flag):
             name = values.check_env_key(name) if kind == "env" else _check_option(name)
-        except ValueError as error:
-            raise UsageError(f"{flag}: {error}") from None
         lists.setdefault(name, []).extend(_split(f"{flag} {name}", given))
     return (Axis(kind, name, _distinct(f"{flag} {name}", items)) for name, items in lists.items())
 

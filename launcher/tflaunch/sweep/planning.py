@@ -13,9 +13,11 @@ from typing import Any
 
 from tflaunch.agent import machine
 from tflaunch.config import placement, values
-from tflaunch.config.config import LOCALHOST, RunConfig
-from tflaunch.errors import UsageError
-from tflaunch.runs.settings import Flags, resolve
+from tflaunch.config.run import LOCALHOST, RunConfig
+from tflaunch.errors import UsageError, cannot
+from tflaunch.runs.flags import Flags
+from tflaunch.runs.plan import hosts_by_rank
+from tflaunch.runs.settings import resolve
 from tflaunch.store import runs, stored
 from tflaunch.store.files import locked, try_lock
 from tflaunch.sweep import grid, record, sources
@@ -83,10 +85,8 @@ def choose(request: Request) -> Plan:
 def claim(request: Request) -> Iterator[Plan]:
     """Choose the sweep, store it, and keep any other command from running it meanwhile."""
     folder = record.sweeps_folder()
-    try:
+    with cannot(f"make {folder}", "Set TFLAUNCH_HOME to another folder."):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    except OSError as error:
-        raise UsageError(f"cannot make {folder}: {error.strerror}. Set TFLAUNCH_HOME to another folder.") from None
     with locked(folder / ".lock"):
         plan = choose(request)
         if not plan.continues:
@@ -174,10 +174,4 @@ def _options(config: RunConfig) -> dict[str, Any]:
 
 
 def _local_cores(config: RunConfig, here: placement.Machine) -> int:
-    if config.scheduler:
-        return 0
-    unknown = placement.Machine([], 1, [])
-    slots = {
-        host.name: placement.slots(host, here if host.is_local else unknown) for host in config.hosts if not host.spare
-    }
-    return placement.place(slots, config.workers or sum(slots.values())).count(LOCALHOST) * (config.cores or 1)
+    return 0 if config.scheduler else hosts_by_rank(config, here).count(LOCALHOST) * (config.cores or 1)

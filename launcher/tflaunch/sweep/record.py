@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from tflaunch.errors import UsageError
-from tflaunch.store import runs
+from tflaunch.store import runs, stored
 from tflaunch.store.files import write_atomically
 from tflaunch.store.paths import RunPaths
 from tflaunch.sweep import grid
@@ -46,7 +46,7 @@ class Sweep:
         return grid.points(self.axes)
 
     def run(self, point: grid.Point) -> RunPaths:
-        return RunPaths(runs.runs_folder() / f"{self.name}.{point.number}")
+        return runs.named(f"{self.name}.{point.number}")
 
     def started(self) -> list[grid.Point]:
         return [point for point in self.points if has_started(self.run(point))]
@@ -69,13 +69,7 @@ def load(name: str) -> Sweep | None:
     path = sweeps_folder() / name / _FILE
     if "/" in name or not path.is_file():
         return None
-    try:
-        data = json.loads(path.read_bytes())
-        if data.pop("format") > FORMAT:
-            raise UsageError(f"the sweep {name} was started by a newer tflaunch. Upgrade tflaunch to open it.")
-        return Sweep(**{**data, "name": name, "axes": [grid.Axis(**axis) for axis in data["axes"]]})
-    except (ValueError, LookupError, TypeError, AttributeError):
-        raise UsageError(f"{path} is damaged. Start the sweep again under another --name.") from None
+    return replace(stored.load(path, Sweep, "Start the sweep again under another --name", FORMAT), name=name)
 
 
 def all_sweeps() -> list[Sweep]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tflaunch import text
-from tflaunch.store import runs
+from tflaunch.runs import following
 from tflaunch.store.summary import ENDED, Summary
 from tflaunch.sweep import record
 from tflaunch.sweep.grid import Point
@@ -87,7 +87,7 @@ def row(sweep: Sweep, point: Point) -> Row:
     warnings = [warning] if (warning := sweep.warning(point)) else []
     if not record.has_started(paths):
         return Row(point, paths.root.name, workers=asked, warnings=warnings)
-    summary = runs.summarize(paths)
+    summary = following.summarize(paths)
     if asked and summary.workers and len(summary.workers) != asked:
         warnings.append(f"ran on {text.plural(len(summary.workers), 'worker')} in place of {asked}")
     if summary.restarts and summary.state == "succeeded":

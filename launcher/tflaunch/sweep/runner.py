@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import shutil
 import signal
-import time
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
-from tflaunch.config.config import RunConfig
+from tflaunch.config.run import RunConfig
 from tflaunch.errors import UsageError
-from tflaunch.runs import spawn
+from tflaunch.runs import following, starting
 from tflaunch.store import runs, stored
 from tflaunch.store.summary import EXIT_CODES, Event, Summary
 from tflaunch.sweep import exports, record, results, sources
@@ -31,14 +30,12 @@ class View(Protocol):
 class Runner:
     def __init__(self, plan: Plan, view: View, output: Path | None) -> None:
         self._plan, self._sweep, self._view = plan, plan.sweep, view
-        self._stops = 0
         self.files = exports.destinations(plan.sweep, output)
         self.results = results.gather(plan.sweep)
 
     def run(self) -> int:
         """The exit code."""
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, self._on_stop)
+        self._stops = following.StopSignals()
         # The sweep outlives its terminal, as a run does. Unlike SIG_IGN, a handler is not handed down to workers.
         signal.signal(signal.SIGHUP, lambda *_: None)
         for point in self._sweep.started():
@@ -47,18 +44,15 @@ class Runner:
         # A live point comes first, since one that ran beside it would spoil the times of both.
         rows = sorted(self.results.rows, key=lambda row: not row.is_live)
         for point in [row.point for row in rows if row.state != "succeeded"]:
-            if self._stops:
+            if self._stops.count:
                 return EXIT_CODES["stopped"]
             self._run_point(point)
             row = self.results.rows[point.number - 1] = results.row(self._sweep, point)
             exports.write(self.results, self.files)
             self._view.end(row)
-            if row.state == "stopped" or (self._stops and row.state == "failed"):  # by `tflaunch down` too
+            if row.state == "stopped" or (self._stops.count and row.state == "failed"):  # by `tflaunch down` too
                 return EXIT_CODES["stopped"]
         return EXIT_CODES[self.results.state]
-
-    def _on_stop(self, *_: Any) -> None:
-        self._stops += 1
 
     def _run_point(self, point: Point) -> None:
         paths, config = self._sweep.run(point), self._plan.config(point)
@@ -66,12 +60,12 @@ class Runner:
             self._check_sources()
             self._view.begin(point, "starting")
             shutil.rmtree(paths.root, ignore_errors=True)  # a sweep that was killed as it started the point leaves one
-            self._follow(runs.Follower(spawn.start(config, {**self._plan.env, **point.environment}), cached=False))
+            starting.start(config, {**self._plan.env, **point.environment})
+            self._follow(following.RunFollower(paths, cached=False))
             return
         kept = self._check_owner(point)
-        summary = runs.summarize(paths)
-        follower = runs.Follower(paths)
-        follower.poll()
+        follower = following.RunFollower(paths)
+        summary = follower.poll()[0]
         if not summary.ended:
             self._view.begin(point, "waiting for")
         elif summary.state != "succeeded":
@@ -80,21 +74,14 @@ class Runner:
             runs.wait_for_processes(paths)
             kept.workers, kept.min_workers = config.workers, config.min_workers
             kept.max_restarts, kept.hang_timeout = config.max_restarts, config.hang_timeout
-            spawn.restart(paths, kept, fresh=False)
+            starting.restart(paths, kept, fresh=False)
         self._follow(follower)
 
-    def _follow(self, follower: runs.Follower) -> None:
-        sent = 0
-        while True:
-            if sent < self._stops:
-                sent = self._stops
-                runs.stop(follower.paths, force=sent > 1)
-            summary, events = follower.poll()
+    def _follow(self, follower: following.RunFollower) -> None:
+        for summary, events in follower.updates(POLL_INTERVAL):
             self._view.update(summary, events)
-            if summary.ended:
-                runs.wait_for_processes(follower.paths)
-                return
-            time.sleep(POLL_INTERVAL)
+            if not summary.ended:
+                self._stops.pass_on(follower.paths)
 
     def _check_sources(self) -> None:
         if edited := sources.edited(self._sweep.sources, sources.digests(self._sweep.script)):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tflaunch import text
 from tflaunch.errors import Damaged, UsageError
+from tflaunch.runs import following
 from tflaunch.store import runs
 from tflaunch.store.paths import RunPaths
 
@@ -15,7 +16,7 @@ _BLOCK = 2**20
 
 
 def print_logs(paths: RunPaths, rank: int | None, attempt: int | None, *, follow: bool) -> None:
-    follower, out = runs.Follower(paths), sys.stdout.buffer
+    follower, out = following.RunFollower(paths), sys.stdout.buffer
     offsets: dict[Path, int] = {}
     showing, line_open = None, False
     while True:

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tflaunch.config.config import RunConfig
-from tflaunch.runs import spawn
-from tflaunch.store import runs
+from tflaunch.config.run import RunConfig
+from tflaunch.runs import following, starting
 from tflaunch.store.summary import Summary
 
 Arrays = list[tuple[str, Any]]
@@ -33,8 +32,8 @@ def _read(path: Path) -> Arrays:
 def run_trial(config: RunConfig, env: dict[str, str], folder: Path, workers: int, steps: int, nudge: int = 0) -> Trial:
     training = replace(config.training, probe=(steps, nudge), checkpoint_every=("steps", 2**62))
     config = replace(config, name=None, workers=workers, max_restarts=0, checkpoint_dir=None, training=training)
-    paths = spawn.start(config, env, folder)
-    summary = runs.wait_or_stop(paths)
+    paths = starting.start(config, env, folder)
+    summary = following.wait_or_stop(paths)
     recorded = [path for number in range(1, steps + 1) if (path := paths.root / f"step-{number}.npz").exists()]
     gradients = paths.root / "gradients.npz"
     rows = [int(np.load(path)["rows"]) for path in recorded]

@@ -14,14 +14,16 @@ from tflaunch import text
 from tflaunch.backends.kubernetes import manifests
 from tflaunch.backends.kubernetes.kubectl import Kubectl, KubectlError
 from tflaunch.backends.kubernetes.launch import Launch
-from tflaunch.config.config import JOIN_SECRET_VARIABLE, RunConfig
+from tflaunch.config.run import JOIN_SECRET_VARIABLE, RunConfig
 from tflaunch.errors import UsageError
 from tflaunch.store import runs, supervision
 from tflaunch.store.files import try_lock
 from tflaunch.store.journal import fold
 from tflaunch.store.paths import RunPaths
-from tflaunch.store.summary import Event
+from tflaunch.wire.events import State
 
+SHARES_FILES = IN_ALLOCATION = False
+FIXED_SIZE = "a Job has a fixed size"
 WATCHER = "tflaunch.kubernetes"
 
 
@@ -76,7 +78,11 @@ def submit(paths: RunPaths, config: RunConfig, env: dict[str, str], lock: int, *
     supervision.detach(paths, lock, WATCHER, ["--fresh"] if fresh else [])
 
 
-def look(paths: RunPaths) -> Event | None:
+def has_job(paths: RunPaths) -> bool:
+    return paths.kubernetes_launch.exists()
+
+
+def look(paths: RunPaths) -> State | None:
     if Launch.load(paths) is None:
         return _failed("`up` was ended before it had submitted the job")
     if (lock := try_lock(paths.supervisor_lock)) is None:
@@ -117,8 +123,7 @@ def _pin(config: RunConfig) -> Kubectl:
 
 def _draft(config: RunConfig, env: dict[str, str], namespace: str | None) -> list[manifests.Object]:
     """For a run that does not exist yet."""
-    name = config.name or next(runs.free_names(config.script, runs.runs_folder()))
-    config = replace(config, name=name, token="0" * 8)
+    config = replace(config, name=runs.likely_name(config), token="0" * 8)
     return manifests.build(config, dict.fromkeys(env, "***"), manifests.object_name(config, 0), namespace)
 
 
@@ -145,5 +150,5 @@ def _create(launch: Launch, objects: list[manifests.Object]) -> None:
         raise
 
 
-def _failed(message: str) -> Event:
+def _failed(message: str) -> State:
     return {"type": "state", "state": "failed", "message": message}

@@ -24,15 +24,8 @@ class Launch:
 
     @classmethod
     def load(cls, paths: RunPaths) -> Launch | None:
-        def parse(text: bytes) -> Launch:
-            data = json.loads(text)
-            return cls(**{**data, "kubectl": Kubectl(**data["kubectl"])})
-
-        if not paths.kubernetes_launch.exists():
-            return None
-        return stored.load(
-            paths.kubernetes_launch, parse, cls, f"Look for the run's Job with `kubectl get jobs -l {LABEL}`"
-        )
+        remedy = f"Look for the run's Job with `kubectl get jobs -l {LABEL}`"
+        return stored.load(paths.kubernetes_launch, cls, remedy) if paths.kubernetes_launch.exists() else None
 
     def save(self, paths: RunPaths) -> None:
         write_atomically(paths.kubernetes_launch, json.dumps(asdict(self)).encode())

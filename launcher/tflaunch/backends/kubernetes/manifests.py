@@ -7,7 +7,7 @@ import posixpath
 import re
 from typing import Any
 
-from tflaunch.config.config import JOIN_SECRET_VARIABLE, RunConfig
+from tflaunch.config.run import JOIN_SECRET_VARIABLE, RunConfig
 from tflaunch.errors import UsageError
 
 Object = dict[str, Any]

@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass, field
 from tflaunch.backends.kubernetes import events
 from tflaunch.backends.kubernetes.launch import Launch
 from tflaunch.backends.kubernetes.output import Cursor
+from tflaunch.errors import Damaged
 from tflaunch.store import stored
 from tflaunch.store.files import write_atomically
 from tflaunch.store.journal import JournalWriter
@@ -40,10 +41,8 @@ class Relay:
         self._domain = re.compile(rf"(?<=[0-9])\.{launch.name}(:[0-9]+)?")
 
     def _recall(self) -> Memory:
-        with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
-            memory = Memory(**(data := json.loads(self._file.read_bytes())))
-            memory.cursors = {uid: Cursor(**cursor) for uid, cursor in data["cursors"].items()}
-            if memory.launch == self._launch.number:
+        with suppress(OSError, Damaged):
+            if (memory := stored.load(self._file, Memory, "")).launch == self._launch.number:
                 return memory
         return Memory(self._launch.number)
 

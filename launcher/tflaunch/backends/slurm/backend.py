@@ -11,21 +11,22 @@ from typing import Any
 
 from tflaunch.backends.slurm import batch, jobs
 from tflaunch.backends.slurm.jobs import Job
-from tflaunch.config.config import RunConfig
+from tflaunch.config.run import RunConfig
 from tflaunch.errors import UsageError
 from tflaunch.store import runs
 from tflaunch.store.files import write_atomically
 from tflaunch.store.journal import JournalWriter, fold
 from tflaunch.store.paths import RunPaths
-from tflaunch.store.summary import Event
 from tflaunch.transports.slurm import call
+from tflaunch.wire.events import State
 
+SHARES_FILES = IN_ALLOCATION = True
+FIXED_SIZE = ""
 PAUSES = 2.0, 30.0  # between two questions to Slurm, from all viewers together. It grows while nothing changes.
 
 
 def describe(config: RunConfig, env: dict[str, str]) -> str:
-    name = config.name or next(runs.free_names(config.script, runs.runs_folder()))
-    return batch.script(RunPaths(runs.runs_folder() / name), config)
+    return batch.script(runs.named(runs.likely_name(config)), config)
 
 
 def check(config: RunConfig, env: dict[str, str]) -> str:
@@ -49,40 +50,53 @@ def submit(paths: RunPaths, config: RunConfig, env: dict[str, str], lock: int, *
     journal.close()
 
 
-def look(paths: RunPaths) -> Event | None:
-    try:
-        job = Job.of(paths)
-    except FileNotFoundError:
-        return {"state": "failed", "message": "tflaunch was killed while it submitted the job. See `squeue`"}
+def has_job(paths: RunPaths) -> bool:
+    return paths.slurm_job.exists()
+
+
+def look(paths: RunPaths) -> State | None:
+    if not has_job(paths):
+        return {
+            "type": "state",
+            "state": "failed",
+            "message": "tflaunch was killed while it submitted the job. See `squeue`",
+        }
+    job = Job.of(paths)
     seen = _seen(paths, job)
     state, name = seen["JobState"], f"Slurm job {job.id}"
     if "error" in seen:
-        return {"state": "starting", "message": f"the state of {name} is not known: {seen['error']}"}
+        return {"type": "state", "state": "starting", "message": f"the state of {name} is not known: {seen['error']}"}
     if state in jobs.HOLDING:
         return None
     if state in jobs.WAITING:
         if runs.wants_stop(paths):  # asked for while the job was on its way back to the queue
             stop(paths, force=False)
         reason = seen["Reason"].replace("_", " ")
-        return {"state": "starting", "message": f"{name} waits in the queue" + f": {reason}" * (reason != "None")}
+        return {
+            "type": "state",
+            "state": "starting",
+            "message": f"{name} waits in the queue" + f": {reason}" * (reason != "None"),
+        }
     if state == "CANCELLED":
-        return {"state": "stopped", "message": f"{name} was cancelled"}
+        return {"type": "state", "state": "stopped", "message": f"{name} was cancelled"}
     summary = fold(paths)
     if state == jobs.GONE and not summary.workers:
-        return {"state": "stopped", "message": f"{name} left the queue without training, as after scancel"}
+        return {
+            "type": "state",
+            "state": "stopped",
+            "message": f"{name} left the queue without training, as after scancel",
+        }
     message = f"{name} has ended" + f" as {state}" * (state != jobs.GONE) + f" (see {paths.supervisor_log})"
     if summary.supervisor_pid is None:
         message += ". The nodes must see TFLAUNCH_HOME, the project and tflaunch's Python under the same paths"
-    return {"state": "failed", "message": message}
+    return {"type": "state", "state": "failed", "message": message}
 
 
 def stop(paths: RunPaths, *, force: bool) -> None:
     """A job that runs takes the request itself, and checkpoints first."""
-    with suppress(FileNotFoundError):
-        job = Job.of(paths)
-        if jobs.ask(paths, job)["JobState"] in jobs.WAITING:
-            call("scancel", job.id)
-            _cache(paths).unlink()
+    if has_job(paths) and jobs.ask(paths, job := Job.of(paths))["JobState"] in jobs.WAITING:
+        call("scancel", job.id)
+        _cache(paths).unlink(missing_ok=True)
 
 
 def _cache(paths: RunPaths) -> Path:

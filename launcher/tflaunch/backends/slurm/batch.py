@@ -7,7 +7,7 @@ import re
 import shlex
 import sys
 
-from tflaunch.config.config import RunConfig
+from tflaunch.config.run import RunConfig
 from tflaunch.errors import UsageError
 from tflaunch.store.paths import RunPaths
 

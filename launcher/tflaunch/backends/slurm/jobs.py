@@ -27,13 +27,7 @@ class Job:
 
     @classmethod
     def of(cls, paths: RunPaths) -> Job:
-        def parse(text: bytes) -> Job:
-            data = json.loads(text)
-            if data.pop("format") > FORMAT:
-                raise UsageError(f"{paths.root} was submitted by a newer tflaunch. Upgrade tflaunch to open it.")
-            return cls(**data)
-
-        return stored.load(paths.slurm_job, parse, cls, "Delete it once `squeue` no longer shows the run's job")
+        return stored.load(paths.slurm_job, cls, "Delete it once `squeue` no longer shows the run's job", FORMAT)
 
     def save(self, paths: RunPaths) -> None:
         write_atomically(paths.slurm_job, json.dumps({"format": FORMAT, **asdict(self)}).encode())

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from tflaunch.errors import UsageError
+from tflaunch.errors import cannot
 from tflaunch.ui.report import page, subjects
 
 
@@ -19,9 +19,7 @@ def write_report(names: Sequence[str], output: Path | None) -> Path | None:
         return None
     default = f"{selection.names[0]}-report.html" if len(selection.names) == 1 else "report.html"
     path = output / default if output and output.is_dir() else output or Path(default)
-    try:
+    with cannot(f"write {path}", "Name another file with -o."):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}. Name another file with -o.") from None
     return path

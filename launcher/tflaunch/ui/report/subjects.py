@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import colorsys
-import difflib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from tflaunch.errors import UsageError
+from tflaunch.runs import following
 from tflaunch.store import runs
 from tflaunch.store.paths import RunPaths
 from tflaunch.store.summary import Summary
@@ -62,21 +61,13 @@ def select(names: Sequence[str]) -> Selection:
     found: dict[RunPaths, str] = {}
     sweeps = []
     for name in names:
-        is_run = RunPaths(runs.runs_folder() / name).journal.is_file()
+        is_run = runs.named(name).journal.is_file()
         if not is_run and (sweep := record.load(name)):
             sweeps.append(results.gather(sweep))
             found |= {sweep.run(point): point.label for point in sweep.started()}
         else:
-            found.setdefault(_find_run(name), "")
-    chosen = [Run(paths, runs.summarize(paths), index, label) for index, (paths, label) in enumerate(found.items())]
+            found.setdefault(runs.find(name, (sweep.name for sweep in record.all_sweeps())), "")
+    chosen = [
+        Run(paths, following.summarize(paths), index, label) for index, (paths, label) in enumerate(found.items())
+    ]
     return Selection(names, chosen, sweeps)
-
-
-def _find_run(name: str) -> RunPaths:
-    try:
-        return runs.find(name)
-    except UsageError:
-        known = [*(sweep.name for sweep in record.all_sweeps()), *(paths.root.name for paths in runs.all_runs())]
-        close = difflib.get_close_matches(name, known, 1)
-        hint = f'Did you mean "{close[0]}"?' if close else "`tflaunch ls` lists the runs."
-        raise UsageError(f'there is no run or sweep named "{name}". {hint}') from None

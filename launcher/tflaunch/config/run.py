@@ -1,0 +1,93 @@
+"""A run's settings once flags, spec and defaults are merged. Stored with the run, for the supervisor and `restart`."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tflaunch.wire.protocol import Training
+
+FORMAT = 1
+LOCALHOST = "localhost"
+JOIN_SECRET_VARIABLE = "TFLAUNCH_JOIN_SECRET"  # by which the ranks of `tflaunch worker` know each other
+
+
+@dataclass
+class HostConfig:
+    name: str
+    python: str
+    workers: int | None = None
+    gpus: list[int] | None = None  # None takes all that the host has
+    address: str | None = None
+    spare: bool = False
+    cores: int | None = None  # where a scheduler has given only some of the host's
+
+    @property
+    def is_local(self) -> bool:
+        return self.name == LOCALHOST
+
+
+@dataclass
+class Remote:
+    """How hosts are reached and prepared."""
+
+    workdir: str = "~/tflaunch"
+    setup: str | None = None
+    include: list[str] = field(default_factory=list)
+    max_upload: int = 2**29
+    ssh_config: str | None = None
+    ssh_options: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class RunConfig:
+    """The values of the environment are not here, as they may be secrets."""
+
+    script: str
+    args: list[str]
+    project: str
+    hosts: list[HostConfig]
+    name: str | None = None
+    workers: int | None = None  # None gives one per GPU, else one per host
+    cores: int | None = None
+    raw: bool = False
+    min_workers: int | None = None
+    max_restarts: int | None = None
+    hang_timeout: float | None = None
+    checkpoint_dir: str | None = None
+    ports: tuple[int, int] | None = None
+    token: str = ""  # tells this run's folder on a host from that of an older run of the same name
+    generation: int = 0  # counts `restart --fresh`
+    scheduler: str | None = None  # "slurm" or "kubernetes", to which the run is handed
+    scheduler_settings: dict[str, Any] = field(default_factory=dict)  # its section of the spec
+    in_allocation: bool = False  # the hosts are the nodes of the Slurm job in which the supervisor runs
+    external: bool = False  # each worker is a `tflaunch worker` that another system has started
+    remote: Remote = field(default_factory=Remote)
+    training: Training = field(default_factory=Training)
+
+    @property
+    def run_id(self) -> str:
+        return f"{self.name}-{self.token}"
+
+    @property
+    def has_remote_hosts(self) -> bool:
+        """Hosts behind SSH, which share no files with the supervisor."""
+        return not (self.in_allocation or self.external or all(host.is_local for host in self.hosts))
+
+    def script_digest(self) -> str:
+        """Of the script as it is now. Empty if it cannot be read."""
+        with suppress(OSError):
+            return hashlib.sha256(Path(self.project, self.script).read_bytes()).hexdigest()
+        return ""
+
+    def to_json(self) -> bytes:
+        return json.dumps({"format": FORMAT, **asdict(self)}, indent=1).encode()
+
+    @classmethod
+    def from_json(cls, text: bytes) -> RunConfig:  # TEMPORARY: use tflaunch.store.stored.config
+        data = {key: value for key, value in json.loads(text).items() if key != "format"}
+        return __import__("tflaunch.store.stored", fromlist=["_"])._build(data, cls)
