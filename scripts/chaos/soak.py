@@ -30,7 +30,7 @@ Fault = dict[str, Any]
 
 TFLAUNCH = str(Path(sys.executable).with_name("tflaunch"))
 FAULTS_PER_RUN = 20
-EPOCHS = 20
+HANG_TIMEOUT = 6  # seconds: far more than a step takes on a busy machine, and less than a pause
 RUN_TIMEOUT = 1200
 PAUSE = 15.0  # of the supervisor, which is longer than an agent on another host waits
 PAUSED_SHARE = 0.05
@@ -79,8 +79,8 @@ def draw_faults(generator: random.Random, count: int, workers: int, ssh: bool) -
 
 
 class Soak:
-    def __init__(self, folder: Path, workers: int, hosts: Hosts | None) -> None:
-        self.folder, self.workers, self.hosts = folder, workers, hosts
+    def __init__(self, folder: Path, workers: int, epochs: int, hosts: Hosts | None) -> None:
+        self.folder, self.workers, self.epochs, self.hosts = folder, workers, epochs, hosts
         self.env = {**os.environ, "TFLAUNCH_HOME": str(folder / "home")}
         self.problems: list[str] = []
         self.fired: list[Fault] = []
@@ -101,11 +101,10 @@ class Soak:
         project.mkdir()
         shutil.copy(Path(__file__).with_name("train.py"), project)
         (project / "plan.json").write_text(
-            json.dumps({"epochs": EPOCHS, "faults": faults, "log_delay": 0.5 if self.hosts else 0})
+            json.dumps({"epochs": self.epochs, "faults": faults, "log_delay": 0.5 if self.hosts else 0})
         )
-        options = (
-            f"--name {name} -n {self.workers} --seed 1 --max-restarts 999 --hang-timeout 2s --checkpoint-every 2steps"
-        )
+        options = f"--name {name} -n {self.workers} --seed 1 --max-restarts 999 --checkpoint-every 2steps"
+        options += f" --hang-timeout {HANG_TIMEOUT}s"
         over = threading.Event()
         if self.hosts:
             entries = [*self.hosts.names[:-1], {"host": self.hosts.names[-1], "spare": True}]
@@ -197,7 +196,7 @@ class Soak:
 
     def check_leaks(self, name: str, project: Path, run: Path) -> None:
         """A port or a descriptor can only outlive a run inside a process."""
-        for process in psutil.wait_procs(self.own_processes(), timeout=5)[1]:
+        for process in psutil.wait_procs(self.own_processes(), timeout=30)[1]:
             with suppress(psutil.Error):
                 ports = [connection.laddr.port for connection in process.net_connections()]
                 self.problems.append(f"{name}: leaked process {process.cmdline()} with ports {ports}")
@@ -232,7 +231,8 @@ def main() -> None:
         parser.error("--ssh needs root, iproute2 and OpenSSH")
     folder = Path(tempfile.mkdtemp(prefix="tflaunch-soak-"))
     with Hosts(folder / "hosts", args.workers + 1, [folder / "home"]) if args.ssh else nullcontext() as hosts:
-        soak = Soak(folder, args.workers, hosts)
+        # A fault lets a run advance by an epoch at most.
+        soak = Soak(folder, args.workers, min(args.faults + 1, FAULTS_PER_RUN), hosts)
         inject(soak, args)
     if soak.problems:
         sys.exit(f"The runs are in {folder}")

@@ -303,7 +303,6 @@ def test_the_job_fails_at_its_limit_of_killed_pods(lab, namespace, kubelet):
     assert [(failure["rank"], failure["kind"]) for failure in lab.status()["failures"]] == [(0, "oom")]
 
 
-@pytest.mark.slow
 def test_training_loses_a_pod_and_ends_with_the_single_process_weights(lab, namespace, kubelet):
     del kubelet.image_env["TFLAUNCH_COLD_START"]
     script = lab.copy("trainer.py")

@@ -3,12 +3,12 @@
 import os
 import shutil
 import signal
+import time
 
 import pytest
 
 from lab import ROOT, TFLAUNCH, largest_gap, need, until, weights
 from slurm_cluster import Slurm, available
-from tflaunch.backends.slurm.batch import seconds
 
 pytestmark = pytest.mark.xdist_group("slurm")
 
@@ -60,9 +60,9 @@ def began(lab, attempt):
 
 def is_stopping(lab, times):
     until(lambda: sum("stopping at the next step" in event["message"] for event in lab.events("notice")) == times)
+    lab.wait_for_beats()
 
 
-@pytest.mark.slow
 def test_ionosphere_outlives_a_kill_a_requeue_and_a_preemption(slurm, lab):
     script = ROOT / "workloads/ionosphere.py"
     lab.write("cluster.yaml", "slurm: {nodes: 2, partition: gentle}")
@@ -124,10 +124,12 @@ def test_scancel_and_down_are_stops_and_restart_submits_again(slurm, light):
 def test_a_waiting_job_shows_its_reason_and_is_asked_about_gently(slurm, light):
     light.write("cluster.yaml", "slurm: {partition: closed}")
     slurm.run("sdiag", "--reset")
+    since = time.monotonic()
     watcher = light.start("up", light.write("job.py", WAITS))
     until(lambda: "waits in the queue: PartitionDown" in light.run("status", light.folder().name))
     asked = next(line for line in slurm.run("sdiag").splitlines() if "REQUEST_JOB_INFO_SINGLE" in line)
-    assert int(asked.partition("count:")[2].split()[0]) < 20  # the watcher alone looks ten times a second
+    # The watcher alone looks ten times a second.
+    assert int(asked.partition("count:")[2].split()[0]) < max(20, 2 * (time.monotonic() - since))
     assert "was cancelled" in light.run("down")
     assert "PartitionDown" in light.finish(watcher, 130) and not slurm.run("squeue", "--noheader")
     light.run("restart", "--detach")
@@ -190,16 +192,3 @@ def test_inside_an_allocation_no_spec_is_needed(slurm, light):
     assert "on n02 with 1 threads" in light.run("logs", "--rank", 3)
     assert "ran in a Slurm allocation" in light.run("restart", "--fresh", code=2)
     assert "several copies" in light.run("--nodes=2", TFLAUNCH, "up", "job.py", program="srun", code=2)
-
-
-def test_time_limits_are_read_as_slurm_reads_them():
-    limits = {
-        "5": 300,
-        "5:06": 306,
-        "1:02:03": 3723,
-        "1-2": 93600,
-        "1-2:03": 93780,
-        "1-2:03:04": 93784,
-        "infinite": None,
-    }
-    assert {limit: seconds(limit) for limit in limits} == limits

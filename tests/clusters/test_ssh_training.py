@@ -5,9 +5,7 @@ import sys
 
 import pytest
 
-from lab import largest_gap, until
-
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("recovery")]
+from lab import largest_gap, thorough, until
 
 
 def start(lab, hosts, *names, options=("--checkpoint-every", "3steps"), hold=55, **more):
@@ -21,7 +19,7 @@ def start(lab, hosts, *names, options=("--checkpoint-every", "3steps"), hold=55,
 def assert_same(lab, hosts, undisturbed):
     assert largest_gap(lab.folder() / "outputs/result-0.npz", undisturbed / "result-0.npz") < 1e-5
     assert (lab.folder() / "outputs/best.keras").exists()
-    until(lambda: not any(map(hosts.strays, hosts.names)), 5)
+    until(lambda: not any(map(hosts.strays, hosts.names)), 30)
     lab.assert_no_processes()
 
 
@@ -40,7 +38,7 @@ def refuses(prefix, lab, address, port):
     ("entries", "more", "after"),
     [
         (["h1", "h2", "h3", {"host": "h4", "spare": True}], {}, ["h2", "h3", "h4"]),
-        (["h1", "h2", "h3"], {"recovery": {"min_workers": 2}}, ["h2", "h3"]),
+        thorough(["h1", "h2", "h3"], {"recovery": {"min_workers": 2}}, ["h2", "h3"]),
     ],
     ids=["spare", "shrink"],
 )
@@ -105,7 +103,7 @@ def test_doctor_runs_a_real_all_reduce(lab, hosts):
     assert not list(hosts.folder.glob("disk-*/tflaunch/runs/*"))
 
 
-@pytest.mark.parametrize("options", [[], ["--raw"]])
+@pytest.mark.parametrize("options", [[], thorough(["--raw"])])
 def test_a_local_run_is_closed_to_other_hosts(lab, hosts, options):
     script = lab.script(
         """

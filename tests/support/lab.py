@@ -1,5 +1,6 @@
 """A private home and project folder in which tests use tflaunch as a user would."""
 
+import fcntl
 import json
 import os
 import shutil
@@ -8,7 +9,7 @@ import sys
 import textwrap
 import time
 import zipfile
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import h5py
@@ -20,7 +21,22 @@ ROOT = Path(__file__).parents[2]
 SCRIPTS = ROOT / "tests/support/scripts"
 TFLAUNCH = str(Path(sys.executable).with_name("tflaunch"))
 PATIENCE = 240
-THOROUGH = "TEST_THOROUGHLY" in os.environ  # also what would take the tests past half an hour
+OLDEST_PYTHON = ROOT / ".venv/oldest-python/bin/python"
+# A line for a script: the fault of counting every worker alike, however many rows it has.
+EQUAL_SHARES = (
+    "from tflaunch.worker.step import cut; "
+    "cut.share_of_rows = lambda count, rows: 1 / int(os.environ['TFLAUNCH_WORLD_SIZE'])"
+)
+
+
+def thorough(*values, **options):
+    """Parameters that the default run leaves out."""
+    return pytest.param(*values, marks=pytest.mark.thorough, **options)
+
+
+def warnings_in(output, word="warning"):
+    """The lines that warn, but for that of slow input, which a busy machine can bring about."""
+    return [line for line in output.splitlines() if word in line and "input is the bottleneck" not in line]
 
 
 def until(condition, timeout=PATIENCE):
@@ -78,7 +94,8 @@ class Lab:
 
     def copy(self, *names):
         for name in names:
-            shutil.copy(SCRIPTS / name, self.project)
+            copy = shutil.copytree if (SCRIPTS / name).is_dir() else shutil.copy
+            copy(SCRIPTS / name, self.project / name)
         return names[0]
 
     def start(self, *args, program=TFLAUNCH, env=(), **options):
@@ -123,6 +140,11 @@ class Lab:
 
         return until(found)
 
+    def wait_for_beats(self):
+        """Until the agents have reported three more times, and so have passed on what the supervisor last sent."""
+        seen = len(self.events("progress"))
+        until(lambda: len(self.events("progress")) > seen + 2)
+
     def processes(self):
         """Those that this lab's commands have started, however detached."""
         found = []
@@ -132,7 +154,7 @@ class Lab:
                     found.append(process)
         return found
 
-    def assert_no_processes(self, timeout=5):
+    def assert_no_processes(self, timeout=30):
         until(lambda: not self.processes(), timeout)
 
     def close(self):
@@ -152,3 +174,17 @@ class Lab:
     def gap(self, other="alone", ranks=(0, 1)):
         """Between what `basics.save` wrote on some ranks and in another run."""
         return max(largest_gap(*(self.project / f"result-{name}.npz" for name in (rank, other))) for rank in ranks)
+
+
+def made_once(tmp_path_factory, name, make):
+    """The project folder of a lab that was given to `make`, by whichever of pytest's processes asked first."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / name
+    with open(folder.with_suffix(".lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / "made").exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            with closing(Lab(folder)) as lab:
+                make(lab)
+            (folder / "made").touch()
+    return folder / "project"

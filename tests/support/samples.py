@@ -29,10 +29,10 @@ def fashion():
     return FASHION
 
 
-def apart(*names):
+def apart(*names, by="setup-apart"):
     """A PYTHONPATH with packages whose pins clash with the project's."""
     folders = [ROOT / ".venv/apart" / name for name in names]
-    need(all((folder / ".installed").exists() for folder in folders), "scripts/setup-apart to have run")
+    need(all((folder / ".installed").exists() for folder in folders), f"scripts/{by} to have run")
     return os.pathsep.join(filter(None, [*map(str, folders), os.environ.get("PYTHONPATH")]))
 
 

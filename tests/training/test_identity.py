@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-pytestmark = pytest.mark.slow
+from lab import thorough, warnings_in
 
 
 def test_every_change_to_a_call_shows_and_nothing_else_does(lab):
@@ -90,6 +90,26 @@ def test_restart_trains_again_on_a_changed_file_and_not_for_an_edit_elsewhere(la
     assert [event["finished"] for event in lab.events("resumed")] == [True]
 
 
+def test_a_script_with_resume_logic_of_its_own_is_not_resumed_twice(lab):
+    script = lab.script(
+        """
+        keras.utils.set_random_seed(0)
+        kill, epochs = KillAt(9, 21), []
+        note = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, _: RANK == 0 and print(epoch, file=open("epoch", "w")))
+        first, start = net(), int(open("epoch").read()) + 1 if os.path.exists("epoch") else 0
+        history = first.fit(X, Y, batch_size=12, epochs=4, initial_epoch=start, callbacks=[note, kill], verbose=0)
+        second = net()
+        second.fit(X, first.predict(X), batch_size=12, epochs=3, callbacks=[keras.callbacks.BackupAndRestore("backup"), kill], verbose=0)
+        save(first.get_weights(), second.get_weights(), history.history, second.optimizer.iterations.numpy())
+        """
+    )
+    lab.python(script)
+    (lab.project / "epoch").unlink()
+    lab.run("up", "-n", 2, "--checkpoint-every", "2steps", script)
+    assert lab.status()["restarts"] == 2 and lab.gap() < 1e-5
+
+
+@pytest.mark.thorough
 def test_a_script_that_loads_its_own_last_weights_continues(lab):
     script = lab.script(
         """
@@ -118,7 +138,7 @@ def test_a_script_that_loads_its_own_last_weights_continues(lab):
     for name in ("last.keras", "second.pickle"):
         (lab.project / name).unlink()
     output = lab.run("up", "-n", 2, "--checkpoint-every", "3steps", script)
-    assert lab.status()["restarts"] == 2 and lab.gap() < 1e-5 and "warning" not in output
+    assert lab.status()["restarts"] == 2 and lab.gap() < 1e-5 and not warnings_in(output)
 
 
 DIFFERENT = {
@@ -135,7 +155,7 @@ DIFFERENT = {
 }
 
 
-@pytest.mark.parametrize("setting", DIFFERENT)
+@pytest.mark.parametrize("setting", [thorough(name) if number else name for number, name in enumerate(DIFFERENT)])
 def test_workers_whose_settings_differ_are_stopped(lab, setting):
     output = lab.run("up", "-n", 2, lab.script(DIFFERENT[setting]), code=1)
     (failure,) = lab.status()["failures"]
@@ -143,6 +163,7 @@ def test_workers_whose_settings_differ_are_stopped(lab, setting):
     assert "Traceback" not in output and lab.status()["step"] == 0
 
 
+@pytest.mark.thorough
 def test_rows_that_others_append_to_a_log_stay(lab):
     script = lab.script(
         """

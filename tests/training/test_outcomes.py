@@ -5,9 +5,7 @@ import textwrap
 
 import pytest
 
-from lab import largest_gap
-
-pytestmark = pytest.mark.slow
+from lab import largest_gap, warnings_in
 
 PLACES = """
     class Places(keras.layers.Layer):
@@ -63,6 +61,7 @@ def test_workers_with_their_own_data_get_the_lookups_and_logs_of_one_process(lab
     assert "the metric sse depends" in output and "the metric worst depends" in output
 
 
+@pytest.mark.thorough
 def test_sound_updates_pass_the_check_and_it_leaves_no_trace(lab):
     """The first model also shows that a shared lookup is corrected without the check."""
     script = lab.script(
@@ -88,10 +87,23 @@ def test_sound_updates_pass_the_check_and_it_leaves_no_trace(lab):
         save(results)
         """
     )
-    assert "warning" not in lab.run("up", "-n", 2, "--seed", 0, script)
+    assert not warnings_in(lab.run("up", "-n", 2, "--seed", 0, script))
     (lab.project / "result-0.npz").rename(lab.project / "result-checked.npz")
     lab.run("up", "-n", 2, "--seed", 0, "--no-gradient-check", script)
     assert lab.gap("checked") == 0
+
+
+def test_mixed_precision_passes_the_gradient_check(lab):
+    script = lab.script(
+        """
+        for policy in ("mixed_float16", "mixed_bfloat16"):
+            keras.mixed_precision.set_global_policy(policy)
+            model = net(keras.layers.BatchNormalization(), keras.layers.Dropout(0.1), keras.layers.Dense(9, "relu"))
+            losses = model.fit(X, Y, batch_size=8, epochs=8, verbose=0).history["loss"]
+            assert losses[-1] < losses[0]
+        """
+    )
+    assert not warnings_in(lab.run("up", "-n", 2, "--max-restarts", 0, "--seed", 0, script))
 
 
 LATE = """
@@ -113,6 +125,7 @@ LATE = """
 """
 
 
+@pytest.mark.thorough
 def test_a_recovery_takes_the_way_that_a_later_check_chose(lab):
     output = against_one_process(lab, PLACES + LATE)
     assert output.count("every worker runs the whole batch") == 2

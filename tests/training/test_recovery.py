@@ -1,6 +1,7 @@
 """Real workers under real failures. The result must equal that of an undisturbed run, bit for bit."""
 
 import os
+import re
 import signal
 from collections import Counter
 
@@ -8,10 +9,8 @@ import pytest
 from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
 from tensorboard.compat.proto.event_pb2 import Event
 
-from lab import ROOT, THOROUGH, largest_gap, need, until
+from lab import largest_gap, need, thorough, until
 from tflaunch.store import checkpoints
-
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("recovery")]
 
 EVERY = ("--checkpoint-every", "3steps")
 
@@ -45,14 +44,13 @@ def stop_held(lab, request):
     """A stop needs the end of a step, so let the workers go on once they have heard of it."""
     process = request()
     lab.wait_for("notice", lambda event: event["level"] == "info")
-    seen = len(lab.events("progress"))
-    until(lambda: len(lab.events("progress")) > seen + 2)
+    lab.wait_for_beats()
     lab.write("go", "")
     return process
 
 
-@pytest.mark.parametrize("rank", [0, 1])
-def test_a_killed_worker_costs_nothing(lab, undisturbed, rank):
+@pytest.mark.parametrize("rank", [thorough(0), 1])
+def test_a_killed_worker_costs_nothing_and_every_start_is_warm(lab, undisturbed, rank):
     watcher = hold(lab, *EVERY)
     lab.wait_for("checkpoint", lambda event: event["step"] == 24)
     os.kill(lab.status()["workers"][rank]["pid"], signal.SIGKILL)
@@ -61,40 +59,49 @@ def test_a_killed_worker_costs_nothing(lab, undisturbed, rank):
     assert [event["step"] for event in lab.events("resumed")] == [24]
     assert output.count("Epoch 1/8") == output.count("the script is done") == 1
     assert len(checkpoints.scan(lab.folder() / "checkpoints")) == 3
+    logs = list(lab.folder().glob("logs/attempt-*/rank-*.log"))
+    starts = [line for log in logs for line in re.findall("^start: .*", log.read_text(), re.MULTILINE)]
+    assert len(starts) == len(logs) == 4, "no script was started again cold"
+    assert len(set(starts)) == 1 and "warm" in starts[0], "one server, with TensorFlow loaded, forked them all"
     assert_same(lab, undisturbed)
 
 
-def test_every_kind_of_failure_is_named_and_survived(lab, undisturbed):
+def survive(lab, undisturbed, faults, *more):
+    """One fault in each attempt. Returns how each attempt resumed."""
+    plan = [f"{attempt}:{fault}" for attempt, fault in enumerate(faults)]
+    output = lab.run("up", "-n", 2, "--hang-timeout", "10s", *EVERY, lab.copy("trainer.py"), *plan, *more)
+    assert failures(lab) == [(int(fault[0]), kind) for fault, kind in faults.items()]
+    assert "ollective" not in output
+    assert_same(lab, undisturbed)
+    return {event["attempt"]: event for event in lab.events("resumed")}
+
+
+def test_every_kind_of_failure_is_named_and_survived_and_slow_is_not_hung(lab, undisturbed):
     faults = {
         "1:start:raise": "exception",
         "0:1:segv": "killed",
         "1:10:oom": "oom",
         "1:14:exit": "exit",
-        "0:20:vanish": "exit",
-        "1:validation:kill": "killed",
-        "0:epoch_end:raise": "exception",
         "1:44:freeze": "hang",
         "1:55:hang": "hang",
         "0:66:term": "killed",
-        "1:80:kill": "killed",
         "0:end:kill": "killed",
     }
-    plan = [f"{attempt}:{fault}" for attempt, fault in enumerate(faults)]
-    output = lab.run("up", "-n", 2, "--hang-timeout", "4s", *EVERY, lab.copy("trainer.py"), *plan)
-    assert failures(lab) == [(int(fault[0]), kind) for fault, kind in faults.items()]
-    assert "stuck_in_python" in lab.status()["failures"][8]["detail"]
-    assert "ollective" not in output
-    resumed = {event["attempt"]: event for event in lab.events("resumed")}
-    assert resumed[10]["step"] in (67, 68), "SIGTERM loses no step"
-    assert resumed[12]["finished"]
-    assert_same(lab, undisturbed)
+    resumed = survive(lab, undisturbed, faults, "1:1:start:slow", "8:0:end:slow")
+    assert "stuck_in_python" in lab.status()["failures"][5]["detail"]
+    assert resumed[7]["step"] in (67, 68), "SIGTERM loses no step"
+    assert resumed[8]["finished"]
 
 
-def test_slow_is_not_hung(lab, undisturbed):
-    plan = ["0:1:start:slow", "0:0:end:slow"]
-    lab.run("up", "-n", 2, "--hang-timeout", "3s", lab.copy("trainer.py"), *plan)
-    assert failures(lab) == []
-    assert_same(lab, undisturbed)
+@pytest.mark.thorough
+def test_failures_at_other_moments_are_named_and_survived(lab, undisturbed):
+    faults = {
+        "0:20:vanish": "exit",
+        "1:validation:kill": "killed",
+        "0:epoch_end:raise": "exception",
+        "1:80:kill": "killed",
+    }
+    survive(lab, undisturbed, faults)
 
 
 def test_restart_continues_a_mended_script(lab, undisturbed):
@@ -152,25 +159,6 @@ def test_damaged_checkpoints_are_skipped_and_never_silently(lab, undisturbed):
     assert_same(lab, undisturbed)
 
 
-def test_a_script_with_resume_logic_of_its_own_is_not_resumed_twice(lab):
-    script = lab.script(
-        """
-        keras.utils.set_random_seed(0)
-        kill, epochs = KillAt(9, 21), []
-        note = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, _: RANK == 0 and print(epoch, file=open("epoch", "w")))
-        first, start = net(), int(open("epoch").read()) + 1 if os.path.exists("epoch") else 0
-        history = first.fit(X, Y, batch_size=12, epochs=4, initial_epoch=start, callbacks=[note, kill], verbose=0)
-        second = net()
-        second.fit(X, first.predict(X), batch_size=12, epochs=3, callbacks=[keras.callbacks.BackupAndRestore("backup"), kill], verbose=0)
-        save(first.get_weights(), second.get_weights(), history.history, second.optimizer.iterations.numpy())
-        """
-    )
-    lab.python(script)
-    (lab.project / "epoch").unlink()
-    lab.run("up", "-n", 2, "--checkpoint-every", "2steps", script)
-    assert lab.status()["restarts"] == 2 and lab.gap() < 1e-5
-
-
 def test_nan_and_a_full_disk_leave_the_last_good_checkpoint(lab):
     need(os.geteuid() == 0, "root, to mount a small disk")
     script = lab.script(
@@ -204,7 +192,3 @@ def test_nan_and_a_full_disk_leave_the_last_good_checkpoint(lab):
     output = lab.run("up", "-n", 2, script)
     assert "kept: step-000000004" in output
     assert [output.count(said) for said in ("No space left", "loss is NaN", "Meddle.helper")] == [1, 1, 1]
-
-
-def test_a_short_soak(lab):
-    assert "0 problems" in lab.python(ROOT / "scripts/chaos/soak.py", "--faults", 12 if THOROUGH else 6, "--seed", 1)

@@ -2,7 +2,7 @@
 
 import pytest
 
-pytestmark = pytest.mark.slow
+from lab import thorough
 
 
 def layer(body):
@@ -72,9 +72,10 @@ REFUSED = {
     ),
     "version": ("keras.__version__ = '3.99.0'; net().fit(X, Y)", "exception", "--allow-untested-keras"),
 }
+FURTHER = ("order", "length", "mixed rows", "pairs")
 
 
-@pytest.mark.parametrize("case", REFUSED)
+@pytest.mark.parametrize("case", [thorough(name) if name in FURTHER else name for name in REFUSED])
 def test_it_stops_with_the_reason_and_no_retry(lab, case):
     source, kind, reason = REFUSED[case]
     output = lab.run("up", "-n", 2, lab.script(source), code=1)

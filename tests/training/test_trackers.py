@@ -2,11 +2,7 @@
 
 import json
 
-import pytest
-
 from samples import no_network
-
-pytestmark = pytest.mark.slow
 
 SCRIPT = """
     import signal

@@ -1,6 +1,8 @@
+"""`tflaunch verify`, on scripts that agree with one process and on scripts that do not."""
+
 import pytest
 
-pytestmark = pytest.mark.slow
+from lab import EQUAL_SHARES
 
 CNN = """
     import shutil
@@ -33,14 +35,21 @@ def test_a_sound_cnn_passes_at_its_own_floor_and_no_file_is_touched(lab):
     lab.assert_no_processes()
 
 
-def test_a_missing_correction_is_found_with_its_step(lab):
-    script = lab.script("net().fit(X, Y, batch_size=8, epochs=9)")
-    output = lab.run("verify", "--workers", 3, script)
+FIT = "net().fit(X, Y, batch_size=8, epochs=9)"
+
+
+def test_a_wrong_weight_of_a_worker_is_found_with_its_step(lab):
+    script = lab.script(f"{EQUAL_SHARES}\n{FIT}")
+    assert "first part at step 6" in lab.run("verify", "--steps", 8, "--no-gradient-check", script, code=1)
+
+
+@pytest.mark.thorough
+def test_three_workers_pass_within_the_bound(lab):
+    output = lab.run("verify", "--workers", 3, lab.script(FIT))
     assert "within 1e-05" in output and "scope" not in output
-    off = ("--env", "TFLAUNCH_DISABLE_CORRECTIONS=row_weights", "--no-gradient-check")
-    assert "first part at step 6" in lab.run("verify", *off, script, code=1)
 
 
+@pytest.mark.thorough
 def test_a_script_with_a_scope_is_told_what_it_is_compared_with(lab):
     script = lab.script(
         """
@@ -60,5 +69,6 @@ def test_a_script_with_a_scope_is_told_what_it_is_compared_with(lab):
         ("keras.utils.set_random_seed(os.getpid()); net().fit(X, Y)", "does not repeat"),
     ],
 )
+@pytest.mark.thorough
 def test_other_causes_are_explained(lab, source, explanation):
     assert explanation in lab.run("verify", lab.script(source), code=1)

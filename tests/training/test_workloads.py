@@ -20,10 +20,8 @@ from tensorboard.backend.event_processing.event_file_loader import RawEventFileL
 from tensorboard.compat.proto.event_pb2 import Event
 
 import samples
-from lab import Lab
+from lab import made_once, thorough
 from samples import WORKLOADS
-
-pytestmark = pytest.mark.slow
 
 CLOTHES = "T-shirt,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot"
 
@@ -68,6 +66,7 @@ def test_mnist_cnn(lab):
     assert accuracy(output) >= 0.80 and lab.status()["step"] == 196
 
 
+@pytest.mark.thorough
 def test_imdb(lab):
     data = samples.write_reviews(lab.project / "reviews.csv", 3000)
     output = train_and_kill(lab, "imdb.py", "--data", data, "--epochs", 10, rank=0, after=100)
@@ -76,6 +75,7 @@ def test_imdb(lab):
     assert (len(vocabulary), vocabulary[:3]) == (10_000, ["[PAD]", "[UNK]", "the"])
 
 
+@pytest.mark.thorough
 def test_cifar10(lab):
     data = samples.write_photos("cifar10", lab.project / "photos", train=320, test=100)
     lab.env.update(CIFAR10_NUM_GPUS="0", CIFAR10_NUM_CORES="1", CIFAR10_BATCHSIZE="40")
@@ -131,6 +131,7 @@ def test_mnist_serving_exports_the_model_that_it_trained(lab):
     }
 
 
+@pytest.mark.thorough
 def test_mnist_serving_logs_to_clearml_under_plain_python(lab, tmp_path):
     lab.env.update(CLEARML_OFFLINE_MODE="1", CLEARML_CACHE_DIR=str(tmp_path / "clearml"), HOME=str(tmp_path))
     # ClearML reads the git repository in a thread, which has hung `close` for 300 s. Its fork meanwhile is the suspect.
@@ -173,12 +174,13 @@ PREPARE = """
 @pytest.fixture(scope="module")
 def flowers(tmp_path_factory):
     """A folder with two sets of shards, and a tiny backbone."""
-    made = Lab(tmp_path_factory.mktemp("flowers"))
-    samples.write_photos("flowers", made.project / "few", train=4, val=7)
-    samples.write_photos("flowers", made.project / "more", train=16, val=6)
-    made.python(made.write("prepare.py", PREPARE), WORKLOADS)
-    yield made.project
-    made.close()
+
+    def make(lab):
+        samples.write_photos("flowers", lab.project / "few", train=4, val=7)
+        samples.write_photos("flowers", lab.project / "more", train=16, val=6)
+        lab.python(lab.write("prepare.py", PREPARE), WORKLOADS)
+
+    return made_once(tmp_path_factory, "flowers", make)
 
 
 PREDICT = """
@@ -196,10 +198,10 @@ PREDICT = """
 """
 
 
-@pytest.mark.xdist_group("flowers")
-def test_each_id_of_the_submission_is_beside_its_own_prediction(lab, flowers):
+@pytest.mark.parametrize("sizes", [[2], thorough([1, 2, 3])], ids=str)
+def test_each_id_of_the_submission_is_beside_its_own_prediction(lab, flowers, sizes):
     assert len(list(flowers.glob("few-shards/test/*.tfrec"))) == 5
-    folders = [lab.home / f"runs/on-{workers}" for workers in (1, 2, 3)]
+    folders = [lab.home / f"runs/on-{workers}" for workers in sizes]
     args = (
         "--data",
         flowers / "few-shards",
@@ -210,7 +212,7 @@ def test_each_id_of_the_submission_is_beside_its_own_prediction(lab, flowers):
         "--learning-rate",
         0.003,
     )
-    for workers, folder in enumerate(folders, start=1):
+    for workers, folder in zip(sizes, folders, strict=True):
         lab.run("up", "--workers", workers, "--name", folder.name, WORKLOADS / "flowers.py", *args)
     # Each photo alone, from its own file, through the model that the run saved.
     models = [folder / "flowers.keras" for folder in folders]
@@ -223,7 +225,7 @@ def test_each_id_of_the_submission_is_beside_its_own_prediction(lab, flowers):
     assert len({(folder / "submission.csv").read_bytes() for folder in folders}) == 1
 
 
-@pytest.mark.xdist_group("flowers")
+@pytest.mark.thorough
 def test_flowers_learn_from_a_pretrained_backbone(shared_lab, flowers):
     lab = shared_lab  # with the network, for the weights
     lab.env["PYTHONPATH"] = samples.apart("keras-hub", "keras-hub-needs")
@@ -238,16 +240,7 @@ def test_flowers_learn_from_a_pretrained_backbone(shared_lab, flowers):
         assert {(31, 119, 180), (255, 127, 14)} <= {color for _, color in plot.convert("RGB").getcolors(2**24)}
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "mnist_cnn",
-        "mnist_serving",
-        "imdb",
-        "cifar10",
-        pytest.param("flowers", marks=pytest.mark.xdist_group("flowers")),
-    ],
-)
+@pytest.mark.parametrize("name", ["imdb", "cifar10", *map(thorough, ["mnist_cnn", "mnist_serving", "flowers"])])
 def test_verify_passes(lab, request, name):
     """Over a full batch and an uneven one."""
     data = lab.project / "data"
@@ -305,7 +298,6 @@ FAULTS = """
 """
 
 
-@pytest.mark.xdist_group("flowers")
 def test_bad_shards_backbones_and_gpu_counts_are_named_in_one_line(lab, flowers):
     output = lab.python(lab.write("faults.py", FAULTS), WORKLOADS, flowers)
     pairs = re.findall(r"^error: (.*)\nwanted: (.*)$", output, re.MULTILINE)

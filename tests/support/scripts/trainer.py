@@ -8,8 +8,10 @@ import signal
 import sys
 import time
 
-import keras
-import numpy as np
+print("start:", "warm" if "tensorflow" in sys.modules else "cold", "from", os.getppid())
+
+import keras  # noqa: E402
+import numpy as np  # noqa: E402
 
 RANK, ATTEMPT = os.environ.get("TFLAUNCH_RANK", "0"), os.environ.get("TFLAUNCH_ATTEMPT", "0")
 
@@ -35,7 +37,7 @@ ACTIONS = {
     "vanish": lambda: os._exit(0),
     "oom": lambda: np.ones(2**46),
     "hang": stuck_in_python,
-    "slow": lambda: time.sleep(7),
+    "slow": lambda: time.sleep(12),
     "hold": hold,
 }
 

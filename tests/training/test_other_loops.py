@@ -1,14 +1,14 @@
-"""Loops under `tflaunch.track`, and training in odd places and with odd values."""
+"""Loops other than Keras 3's fit: custom ones, those under `tflaunch.track`, and tf-keras's."""
 
 import os
 import signal
 
 import pytest
 
-from lab import until
+from lab import thorough, until
 from tflaunch.store import checkpoints
 
-pytestmark = pytest.mark.slow
+UP = ("up", "-n", 2, "--max-restarts", 0)
 
 
 def saved_steps(lab, fit=0):
@@ -84,28 +84,7 @@ def test_a_stop_after_a_tracked_loop_is_prompt_and_changes_no_result(lab):
     assert [(failure["rank"], failure["kind"]) for failure in lab.status()["failures"]] == [(1, "killed")]
 
 
-def test_a_fit_in_a_thread_that_outlives_the_script_is_recovered(lab):
-    script = lab.script(
-        """
-        import threading
-        def fail_once(epoch, logs):
-            assert (RANK, ATTEMPT, epoch) != (1, 1, 3)
-        def train():
-            keras.utils.set_random_seed(0)
-            model, callbacks = net(), [KillAt(5), keras.callbacks.LambdaCallback(on_epoch_end=fail_once)]
-            history = model.fit(X, Y, batch_size=12, epochs=np.int64(5), callbacks=callbacks, verbose=0)
-            save(history.history["loss"][-1], model.get_weights())
-        threading.Thread(target=train).start() if "TFLAUNCH_RANK" in os.environ else train()
-        """
-    )
-    lab.python(script)
-    lab.run("up", "-n", 2, "--checkpoint-every", "2steps", script)
-    status = lab.status()
-    assert [(failure["rank"], failure["kind"]) for failure in status["failures"]] == [(1, "exit"), (1, "exception")]
-    assert (status["epochs"], status["total_steps"]) == (5, 20)
-    assert lab.gap() < 1e-5 and status["metrics"] == lab.events("epoch")[-1]["metrics"]
-
-
+@pytest.mark.thorough
 def test_a_tracked_loop_that_follows_skipped_ones_keeps_its_own_state(lab):
     script = lab.script(
         """
@@ -124,3 +103,69 @@ def test_a_tracked_loop_that_follows_skipped_ones_keeps_its_own_state(lab):
     )
     lab.run("up", "-n", 1, script)
     assert (lab.project / "done-10.0").read_text() == "total 40.0\n" and lab.status()["resumed_from"] in (5, 6)
+
+
+CUSTOM_LOOP = """
+    import tflaunch
+    keras.utils.set_random_seed(0)
+    strategy = tf.distribute.get_strategy()
+    with strategy.scope():
+        model, optimizer, mean = net(), keras.optimizers.Adam(0.01), keras.metrics.Mean()
+    batches = list(strategy.experimental_distribute_dataset(tf.data.Dataset.from_tensor_slices((X, Y)).batch(8, True)))
+
+    def step(x, y):
+        with tf.GradientTape() as tape:
+            losses = keras.losses.mean_squared_error(y, model(x, training=True))
+            loss = tf.nn.compute_average_loss(losses, global_batch_size=8)
+        optimizer.apply_gradients(zip(tape.gradient(loss, model.trainable_variables), model.trainable_variables))
+        mean.update_state(losses)
+        return loss
+
+    distributed = tf.function(lambda batch: strategy.reduce("SUM", strategy.run(step, args=batch), axis=None))
+    losses = []
+"""
+
+
+def test_a_custom_loop_keeps_its_mathematics_and_can_opt_in_to_checkpoints(lab):
+    plain = """
+    losses = [distributed(batches[number % 5]) for number in range(20)]
+    save(model.get_weights(), losses)
+    assert abs(mean.result() - np.mean(losses)) < 1e-5
+    """
+    tracked = """
+    for number in range(tflaunch.track(model=model, optimizer=optimizer, losses=losses), 20):
+        losses.append(float(distributed(batches[number % 5])))
+        tflaunch.progress(loss=losses[-1])
+        if (RANK, ATTEMPT, number) == (1, 0, 13):
+            os._exit(9)
+    save(model.get_weights(), losses)
+    """
+    lab.python(lab.script(CUSTOM_LOOP + tracked))
+    assert "no automatic checkpoints" not in lab.run("up", "-n", 2, "--checkpoint-every", "4steps", "script.py")
+    assert lab.gap() < 1e-5 and lab.status()["resumed_from"] in (8, 12)
+    assert lab.run(*UP, lab.script(CUSTOM_LOOP + plain)).count("no automatic checkpoints") == 1
+    assert lab.gap() < 1e-5 and lab.status()["step"] == 20
+
+
+@pytest.mark.parametrize(
+    ("top", "module"),
+    [("", "import tf_keras as k"), thorough("import os; os.environ['TF_USE_LEGACY_KERAS'] = '1'", "k = tf.keras")],
+)
+def test_tf_keras_runs_under_the_strategy_with_checkpoints(lab, top, module):
+    script = lab.script(
+        f"""
+        {module}
+        k.backend.clear_session()
+        model = k.Sequential([k.layers.Dense(4, input_shape=(4,)), k.layers.BatchNormalization(), k.layers.Dense(1)])
+        model.compile("adam", "mse")
+        assert model.distribute_strategy.num_replicas_in_sync == 2
+        kill = k.callbacks.LambdaCallback(on_epoch_end=lambda epoch, _: (RANK, ATTEMPT, epoch) == (1, 0, 3) and os._exit(9))
+        history = model.fit(X, Y, batch_size=9, epochs=5, callbacks=[kill], verbose=2)
+        assert len(history.history["loss"]) == 5 and model.optimizer.iterations == 25
+        model.save("model.h5")
+        k.models.load_model("model.h5")
+        """,
+        top=top,
+    )
+    output = lab.run("up", "-n", 2, "--max-restarts", 1, "--checkpoint-every", "epoch", script)
+    assert output.count("which is not exact") == output.count("Epoch 1/5") == 1

@@ -1,0 +1,78 @@
+"""Runs many cases for one start of TensorFlow, and gives each its own result."""
+
+import ast
+import re
+import sys
+from dataclasses import dataclass
+
+import numpy as np
+
+from lab import PATIENCE, SCRIPTS
+
+ALONE = 0  # in place of a number of workers: plain `python`
+PER_START = 40
+
+
+def case_names():
+    """Read from the source, since importing it would load TensorFlow into the test."""
+    for path in sorted(SCRIPTS.glob("cases/*.py")):
+        for node in ast.parse(path.read_text()).body:
+            for decorator in getattr(node, "decorator_list", []):
+                if isinstance(decorator, ast.Call):
+                    yield from (f"{node.name}_{word.arg}" for word in decorator.keywords)
+                else:
+                    yield node.name
+    yield from (f"random_model_{number}" for number in range(14))
+
+
+@dataclass
+class Outcome:
+    ranks: list  # what each saved, or nothing if the case crashed
+    output: str  # while the case ran
+    whole_output: str  # of the run that it shared
+
+
+class CaseRunner:
+    """`script` takes the arguments of `run_cases.py`. `wanted` lists the (case, workers) that will be asked for."""
+
+    def __init__(self, lab, script, wanted):
+        self.lab, self.script, self.wanted = lab, script, wanted
+        self.outcomes = {}
+
+    def outcome(self, case, workers):
+        while (case, workers) not in self.outcomes:
+            others = (name for name, count in self.wanted if count == workers and (name, count) not in self.outcomes)
+            self._run(list(dict.fromkeys([case, *others]))[:PER_START], workers)
+        found = self.outcomes[case, workers]
+        assert found.ranks, f"{case} crashed on {workers or 'no'} workers:\n{found.output}"
+        return found
+
+    def reference(self, case):
+        return self.outcome(case, ALONE).ranks[0]
+
+    def _run(self, names, workers):
+        """Settles at least one case. Those that a crash cut off are left for the next start."""
+        run = f"run-{len(self.outcomes)}"
+        if workers == ALONE:
+            process = self.lab.start(self.script, run, *names, program=sys.executable)
+        else:
+            process = self.lab.start("up", "-n", workers, "--name", run, "--max-restarts", 0, self.script, run, *names)
+        output = process.communicate(timeout=6 * PATIENCE)[0]
+        folder = self.lab.project / run
+        if not folder.exists():  # the script itself is broken
+            self.outcomes.update({(name, workers): Outcome([], output, output) for name in names})
+            return
+        before, *parts = re.split(r"^case (\w+)$", output, flags=re.MULTILINE)
+        said = dict(zip(parts[::2], parts[1::2], strict=True))
+        said[names[0]] = before + said.get(names[0], "")
+        for name in names:
+            paths = [folder / f"{name}-{rank}.npz" for rank in range(workers or 1)]
+            if all(path.exists() for path in paths):
+                ranks = [dict(np.load(path)) for path in paths]
+                self.outcomes[name, workers] = Outcome(ranks, said.get(name, ""), output)
+        if process.returncode:
+            rank = self.lab.status(run)["failures"][0]["rank"] if workers else 0
+            crashed = next((name for name in names if not (folder / f"{name}-{rank}.npz").exists()), names[-1])
+            self.outcomes[crashed, workers] = Outcome([], output, output)
+        else:
+            assert (names[0], workers) in self.outcomes, output

@@ -1,0 +1,1 @@
+"""Ordinary uses of Keras, by subject. Each function under `@case` or `@variants` returns all that must be exact."""

@@ -1,0 +1,33 @@
+"""`run_cases.py OUT NAME ...` runs those functions of `cases/`, and saves each one's results under OUT."""
+
+import gc
+import importlib
+import os
+import pkgutil
+import sys
+import warnings
+
+import cases
+import keras
+import numpy as np
+from cases.common import CASES
+
+
+def main(out, *names):
+    warnings.simplefilter("ignore")
+    for module in pkgutil.iter_modules(cases.__path__):
+        importlib.import_module(f"cases.{module.name}")
+    gc.freeze()  # or each `clear_session` would walk all of TensorFlow
+    os.makedirs(out, exist_ok=True)
+    for name in names:
+        print("case", name, flush=True)
+        keras.backend.clear_session()
+        keras.utils.set_random_seed(len(name))
+        results = {str(path): np.asarray(value) for path, value in keras.tree.flatten_with_path(CASES[name]())}
+        path = os.path.join(out, f"{name}-{os.environ.get('TFLAUNCH_RANK', 0)}")
+        np.savez(f"{path}-part.npz", **results)
+        os.replace(f"{path}-part.npz", f"{path}.npz")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
