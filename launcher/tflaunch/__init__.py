@@ -6,8 +6,6 @@ nothing outside tflaunch.
 
 from __future__ import annotations
 
-import sys
-
 __version__ = "0.1.0"
 __all__ = ["progress", "track"]
 
@@ -33,5 +31,6 @@ def progress(**metrics: object) -> None:
 
 
 def _in_worker() -> bool:
-    runtime = sys.modules.get("tflaunch.worker.core.runtime")
-    return bool(runtime and runtime.run.active)
+    from tflaunch.worker.core.runtime import has_begun
+
+    return has_begun()

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
 
 # What a worker is doing decides how long it may take: see `supervisor.hangs`.
 Phase = Literal["script", "prepare", "train", "callback", "loop"]
+ErrorKind = Literal["exception", "exit", "diverged"]
 Metrics = dict[str, "float | None"]  # None for NaN and infinity
 
 
@@ -51,7 +52,7 @@ class Stopped(TypedDict):
 
 class Error(TypedDict):
     type: Literal["error"]
-    kind: Literal["exception", "exit", "diverged"]
+    kind: ErrorKind
     message: str
     detail: str
     victim: bool  # whether it only says that another worker went away

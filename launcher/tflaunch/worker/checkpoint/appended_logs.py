@@ -14,9 +14,10 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from tflaunch.worker.core.runtime import run
+from tflaunch.worker.core.runtime import per_run, run
 
-_rows: defaultdict[str, list[int]] = defaultdict(list)  # by path: checksums of this run's rows that stand in the file
+# By path, the checksums of this run's rows that stand in the file.
+_rows = per_run(lambda: defaultdict[str, list[int]](list))
 
 
 class NotingFile:
@@ -24,7 +25,7 @@ class NotingFile:
 
     def __init__(self, file: Any, path: str, fit: int) -> None:
         self._file, self._path, self._fit = file, path, fit
-        _rows.setdefault(path, [])
+        _rows().setdefault(path, [])
 
     def write(self, text: str) -> Any:
         _note(self._path, self._fit, map(zlib.crc32, text.encode(self._file.encoding).splitlines(keepends=True)))
@@ -35,7 +36,7 @@ class NotingFile:
 
 
 def _note(path: str, fit: int | None, rows: Iterable[int]) -> None:
-    _rows[path] += (rows := list(rows))
+    _rows()[path] += (rows := list(rows))
     with suppress(OSError), open(run.paths.internal / f"rows-{run.attempt}-{run.rank}.jsonl", "a") as ledger:
         ledger.write(json.dumps([path, fit, rows]) + "\n")
 
@@ -55,18 +56,18 @@ def _earlier_rows(path: str, fit: int | None = None) -> Counter[int]:
 
 def written() -> dict[str, list[int]]:
     """For a checkpoint."""
-    return {path: list(rows) for path, rows in _rows.items()}
+    return {path: list(rows) for path, rows in _rows().items()}
 
 
 def adopt(path: str, rows: list[int]) -> None:
     """Go on from a checkpoint's rows."""
-    _note(path, None, (Counter(rows) - Counter(_rows[path])).elements())
-    _rows[path] = list(rows)
+    _note(path, None, (Counter(rows) - Counter(_rows()[path])).elements())
+    _rows()[path] = list(rows)
 
 
 def restore(path: str, saved: bytes) -> None:
     """Make the file what it was, followed by all that others have added since."""
-    ours = Counter(_rows[path])
+    ours = Counter(_rows()[path])
     known = Counter(map(zlib.crc32, saved.splitlines(keepends=True))) + (_earlier_rows(path) - ours)
     os.makedirs(os.path.dirname(path), exist_ok=True)
     _rewrite(path, 0, saved, known)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,87 +16,176 @@ from typing import Any
 
 from tflaunch.store import checkpoints
 from tflaunch.store.files import write_atomically
+from tflaunch.wire import reports
 from tflaunch.worker.checkpoint import appended_logs
-from tflaunch.worker.checkpoint.catalog import Saved, fetch
+from tflaunch.worker.checkpoint.catalog import fetch
+from tflaunch.worker.checkpoint.content import FitContent, Saved
+from tflaunch.worker.checkpoint.portable import located, portable
 from tflaunch.worker.core import collectives, side_effects
-from tflaunch.worker.core.runtime import run
+from tflaunch.worker.core.runtime import per_run, run
 
 CHUNK = 2**22
-
-_tracked: dict[str, str] = {}  # path to kind: "model", "csv" or "events"
-_announced: set[str] = set()
-_stored: dict[str, tuple[tuple[int, int], int, list[str]]] = {}  # path to identity, size and chunks
 
 
 @dataclass
 class Captured:
+    """A file as it was when a checkpoint began."""
+
     path: str
-    fd: int
+    fd: int  # or -1 if the last checkpoint has it
     stat: os.stat_result
     grows: bool
 
-
-def portable(path: str) -> str:
-    """Hosts keep the run and the project in different places."""
-    for prefix, root in _roots():
-        if Path(path).is_relative_to(root):
-            return f"{prefix}:{Path(path).relative_to(root)}"
-    return f"/:{path}"
+    def release(self) -> None:
+        if self.fd >= 0:
+            os.close(self.fd)
 
 
-def located(name: str) -> str:
-    prefix, _, rest = name.partition(":")
-    return os.path.join(dict(_roots()).get(prefix, "/"), rest)
+class Artifacts:
+    def __init__(self) -> None:
+        self.flushers: set[Callable[[], None]] = set()  # called before each checkpoint, for logs that buffer
+        self._tracked: dict[str, str] = {}  # path to kind: "model", "csv" or "events"
+        self._announced: set[str] = set()
+        self._stored: dict[str, tuple[tuple[int, int], int, list[str]]] = {}  # path to identity, size and chunks
+
+    def track(self, path: str, kind: str, fit: int | None = None) -> None:
+        """Keep a file with each checkpoint.
+
+        For a log, also note where this attempt begins to write: it may fail before any checkpoint covers that.
+        """
+        path = os.path.realpath(path)
+        self._tracked[path] = kind
+        if kind != "model":
+            size = os.path.getsize(path) if kind == "csv" and os.path.exists(path) else 0
+            with suppress(OSError), open(_ledger(), "a") as ledger:
+                ledger.write(
+                    json.dumps({"path": path, "kind": kind, "size": size, "fit": fit, "attempt": run.attempt}) + "\n"
+                )
+
+    def announce(self, path: str) -> None:
+        """Name a file in the closing summary."""
+        if run.is_chief and path not in self._announced:
+            self._announced.add(path)
+            run.reporter.send(reports.File(type="file", path=path))
+
+    def hand_out(self) -> None:
+        """Give every host the chief's CSV logs and models, which the script may read once `fit` returns."""
+        written = {
+            path: kind
+            for path, kind in self._tracked.items()
+            if run.is_chief and kind != "events" and os.path.isfile(path)
+        }
+        # Each host writes its own copy of a model, with other bytes, so only a missing one is sent.
+        own = {portable(path): _chunk_names(path) if kind == "csv" else None for path, kind in written.items()}
+        files = collectives.share(own)[0]
+        if not files or run.world == 1:
+            return
+        lacking = [
+            name
+            for name, chunks in files.items()
+            if (_chunk_names(located(name)) != chunks if chunks else not os.path.exists(located(name)))
+        ]
+        for name in sorted({name for names in collectives.share(lacking) for name in names}):
+            data = collectives.broadcast(Path(located(name)).read_bytes() if run.is_chief else b"")
+            if name in lacking:
+                _replace(
+                    located(name),
+                    data,
+                    [checkpoints.digest([data[at : at + CHUNK]]) for at in range(0, len(data), CHUNK)],
+                )
+
+    def appended_rows(self) -> dict[str, list[int]]:
+        """For a checkpoint: which rows of each appended log are this run's."""
+        return {portable(path): rows for path, rows in appended_logs.written().items() if path in self._tracked}
+
+    def begin_fit(self, fit: int, saved: Saved[Any] | None, appended: Iterable[str] = ()) -> None:
+        """Put the files back as the checkpoint has them. `appended` are the logs to which this call appends."""
+        for path in [path for path, kind in self._tracked.items() if kind != "events"]:
+            del self._tracked[path]
+        appended = set(map(os.path.realpath, appended))
+        if run.is_chief:
+            self._undo_unsaved_logs(fit, {located(name) for name in saved.files} if saved else set(), appended)
+        if saved:
+            noted = saved.content.rows if isinstance(saved.content, FitContent) else {}
+            rows = {located(name): rows for name, rows in noted.items()}
+            for path in appended | rows.keys():
+                appended_logs.adopt(path, rows.get(path, appended_logs.written().get(path, [])))
+            for name, chunks in saved.files.items():
+                self._restore(saved, located(name), chunks)
+
+    def _undo_unsaved_logs(self, fit: int, saved_paths: set[str], appended: set[str]) -> None:
+        entries = []
+        with suppress(OSError, ValueError):
+            for line in _ledger().read_text().splitlines():
+                entries.append(json.loads(line))
+        for entry in reversed(entries):
+            path = entry["path"]
+            if entry["attempt"] == run.attempt or path in saved_paths or path in self._tracked:
+                continue
+            with suppress(OSError):
+                if entry["kind"] == "events":
+                    os.unlink(path)
+                elif entry["fit"] == fit and path in appended and os.path.getsize(path) > entry["size"]:
+                    appended.remove(path)
+                    appended_logs.undo(path, fit, entry["size"])
+
+    def _restore(self, saved: Saved[Any], path: str, chunks: list[str]) -> None:
+        kind = "events" if ".tfevents." in path else "model" if path.endswith((".keras", ".h5")) else "csv"
+        stale = (run.is_chief or kind != "events") and _chunk_names(path) != chunks
+        if any(collectives.share(stale)):
+            data = b"".join(fetch(saved.position, chunk, stale) or b"" for chunk in chunks)
+            if stale:
+                _replace(path, data, chunks)
+            collectives.share(None)  # nobody may open it while another replaces it
+        self._tracked[path] = kind
+        if kind == "model":
+            self.announce(path)
+
+    def capture(self) -> list[Captured]:
+        """Pin each file by a descriptor and a size: models are replaced whole, and logs only grow."""
+        for flush in self.flushers:
+            flush()
+        captured = []
+        for path, kind in list(self._tracked.items()):
+            try:
+                stat = os.stat(path)
+            except OSError:
+                del self._tracked[path]
+                continue
+            if os.path.isfile(path):
+                unchanged = path in self._stored and self._stored[path][:2] == (
+                    (stat.st_ino, stat.st_mtime_ns),
+                    stat.st_size,
+                )
+                with suppress(OSError):
+                    captured.append(
+                        Captured(path, -1 if unchanged else os.open(path, os.O_RDONLY), stat, kind == "events")
+                    )
+        return captured
+
+    def store(self, captured: list[Captured], draft: checkpoints.Draft) -> dict[str, Any]:
+        files = {}
+        for file in captured:
+            identity, size = (file.stat.st_ino, file.stat.st_mtime_ns), file.stat.st_size
+            old_identity, old_size, old_chunks = self._stored.get(file.path, ((0, 0), 0, []))
+            if (old_identity, old_size) != (identity, size):
+                old_chunks = old_chunks[: old_size // CHUNK] if file.grows and old_identity[0] == identity[0] else []
+            chunks = old_chunks[
+                : next((n for n, chunk in enumerate(old_chunks) if not draft.reuse(chunk)), len(old_chunks))
+            ]
+            if len(chunks) * CHUNK < size:
+                file.fd = file.fd if file.fd >= 0 else os.open(file.path, os.O_RDONLY)
+                chunks = chunks + [draft.add([chunk]) for chunk in _chunks(file.fd, len(chunks) * CHUNK, size)]
+            self._stored[file.path] = identity, size, chunks
+            files[portable(file.path)] = chunks
+        return files
 
 
-def _roots() -> list[tuple[str, str]]:
-    return [("run", os.path.realpath(run.paths.root)), ("project", os.path.realpath(run.project))]
+artifacts = per_run(Artifacts)
 
 
 def _ledger() -> Path:
     return run.paths.internal / "logs-begun.jsonl"
-
-
-def track(path: str, kind: str, fit: int | None = None) -> None:
-    """For a log, also note where this attempt begins to write: it may fail before any checkpoint covers that."""
-    path = os.path.realpath(path)
-    _tracked[path] = kind
-    if kind != "model":
-        size = os.path.getsize(path) if kind == "csv" and os.path.exists(path) else 0
-        with suppress(OSError), open(_ledger(), "a") as ledger:
-            ledger.write(
-                json.dumps({"path": path, "kind": kind, "size": size, "fit": fit, "attempt": run.attempt}) + "\n"
-            )
-
-
-def announce(path: str) -> None:
-    """For the closing summary."""
-    if run.is_chief and path not in _announced:
-        _announced.add(path)
-        run.reporter.send("file", path=path)
-
-
-def hand_out() -> None:
-    """Only the chief writes a CSV log, and perhaps the best model, but any host may read them once `fit` returns."""
-    written = {
-        path: kind for path, kind in _tracked.items() if run.is_chief and kind != "events" and os.path.isfile(path)
-    }
-    # Each host writes its own copy of a model, with other bytes, so only a missing one is sent.
-    own = {portable(path): _chunk_names(path) if kind == "csv" else None for path, kind in written.items()}
-    files = collectives.share(own)[0]
-    if not files or run.world == 1:
-        return
-    lacking = [
-        name
-        for name, chunks in files.items()
-        if (_chunk_names(located(name)) != chunks if chunks else not os.path.exists(located(name)))
-    ]
-    for name in sorted({name for names in collectives.share(lacking) for name in names}):
-        data = collectives.broadcast(Path(located(name)).read_bytes() if run.is_chief else b"")
-        if name in lacking:
-            _replace(
-                located(name), data, [checkpoints.digest([data[at : at + CHUNK]]) for at in range(0, len(data), CHUNK)]
-            )
 
 
 def _replace(path: str, data: bytes, chunks: list[str]) -> None:
@@ -108,56 +197,6 @@ def _replace(path: str, data: bytes, chunks: list[str]) -> None:
             write_atomically(Path(path), data, 0o666)
 
 
-def appended_rows() -> dict[str, list[int]]:
-    """For a checkpoint: which rows of each appended log are this run's."""
-    return {portable(path): rows for path, rows in appended_logs.written().items() if path in _tracked}
-
-
-def begin_fit(fit: int, saved: Saved | None, appended: Iterable[str] = ()) -> None:
-    """`appended` are the paths of the logs to which this call appends."""
-    for path in [path for path, kind in _tracked.items() if kind != "events"]:
-        del _tracked[path]
-    appended = set(map(os.path.realpath, appended))
-    if run.is_chief:
-        _undo_unsaved_logs(fit, {located(name) for name in saved.content["files"]} if saved else set(), appended)
-    if saved:
-        rows = {located(name): rows for name, rows in saved.content.get("rows", {}).items()}
-        for path in appended | rows.keys():
-            appended_logs.adopt(path, rows.get(path, appended_logs.written().get(path, [])))
-        for name, chunks in saved.content["files"].items():
-            _restore(saved, located(name), chunks)
-
-
-def _undo_unsaved_logs(fit: int, saved_paths: set[str], appended: set[str]) -> None:
-    entries = []
-    with suppress(OSError, ValueError):
-        for line in _ledger().read_text().splitlines():
-            entries.append(json.loads(line))
-    for entry in reversed(entries):
-        path = entry["path"]
-        if entry["attempt"] == run.attempt or path in saved_paths or path in _tracked:
-            continue
-        with suppress(OSError):
-            if entry["kind"] == "events":
-                os.unlink(path)
-            elif entry["fit"] == fit and path in appended and os.path.getsize(path) > entry["size"]:
-                appended.remove(path)
-                appended_logs.undo(path, fit, entry["size"])
-
-
-def _restore(saved: Saved, path: str, chunks: list[str]) -> None:
-    kind = "events" if ".tfevents." in path else "model" if path.endswith((".keras", ".h5")) else "csv"
-    stale = (run.is_chief or kind != "events") and _chunk_names(path) != chunks
-    if any(collectives.share(stale)):
-        data = b"".join(fetch(saved.position, chunk, stale) or b"" for chunk in chunks)
-        if stale:
-            _replace(path, data, chunks)
-        collectives.share(None)  # nobody may open it while another replaces it
-    _tracked[path] = kind
-    if kind == "model":
-        announce(path)
-
-
 def _chunks(fd: int, start: int, size: int) -> Iterator[bytes]:
     return (os.pread(fd, min(CHUNK, size - offset), offset) for offset in range(start, size, CHUNK))
 
@@ -166,45 +205,3 @@ def _chunk_names(path: str) -> list[str] | None:
     with suppress(OSError), open(path, "rb") as file:
         return [checkpoints.digest([chunk]) for chunk in _chunks(file.fileno(), 0, os.fstat(file.fileno()).st_size)]
     return None
-
-
-def capture() -> list[Captured]:
-    """Open descriptors and sizes pin the content: models are replaced whole, and logs only grow."""
-    for flush in run.flushers:
-        flush()
-    captured = []
-    for path, kind in list(_tracked.items()):
-        try:
-            stat = os.stat(path)
-        except OSError:
-            del _tracked[path]
-            continue
-        if os.path.isfile(path):
-            unchanged = path in _stored and _stored[path][:2] == ((stat.st_ino, stat.st_mtime_ns), stat.st_size)
-            with suppress(OSError):
-                captured.append(Captured(path, -1 if unchanged else os.open(path, os.O_RDONLY), stat, kind == "events"))
-    return captured
-
-
-def store(captured: list[Captured], draft: checkpoints.Draft) -> dict[str, Any]:
-    files = {}
-    for file in captured:
-        identity, size = (file.stat.st_ino, file.stat.st_mtime_ns), file.stat.st_size
-        old_identity, old_size, old_chunks = _stored.get(file.path, ((0, 0), 0, []))
-        if (old_identity, old_size) != (identity, size):
-            old_chunks = old_chunks[: old_size // CHUNK] if file.grows and old_identity[0] == identity[0] else []
-        chunks = old_chunks[
-            : next((n for n, chunk in enumerate(old_chunks) if not draft.reuse(chunk)), len(old_chunks))
-        ]
-        if len(chunks) * CHUNK < size:
-            file.fd = file.fd if file.fd >= 0 else os.open(file.path, os.O_RDONLY)
-            chunks = chunks + [draft.add([chunk]) for chunk in _chunks(file.fd, len(chunks) * CHUNK, size)]
-        _stored[file.path] = identity, size, chunks
-        files[portable(file.path)] = chunks
-    return files
-
-
-def release(captured: list[Captured]) -> None:
-    for file in captured:
-        if file.fd >= 0:
-            os.close(file.fd)

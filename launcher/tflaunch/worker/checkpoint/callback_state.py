@@ -14,17 +14,16 @@ from typing import Any
 
 import numpy as np
 
-from tflaunch.worker.checkpoint import snapshot
+from tflaunch.worker.checkpoint.restoring import put_back
+from tflaunch.worker.core.frames import is_from_keras
+from tflaunch.worker.core.packing import COPY_BELOW, NotPlain, Packer, unpack
 from tflaunch.worker.core.runtime import run
+from tflaunch.worker.core.variables import is_variable
 
 # Keras flips the sign of min_delta when it first sets monitor_op. The others belong to this process's open files.
 _NOT_STATE = {"params", "_model", "model", "min_delta", "append", "append_header", "_is_tracing", "_profiler_started"}
 _NOT_STATE |= {"_writers", "_prev_summary_state"}
 _STATELESS_PACKAGES = {"keras", "tensorflow", "_io", "csv", "pathlib", "logging", "argparse", "_thread", "threading"}
-
-
-def _is_keras(value: Any) -> bool:
-    return type(value).__module__.startswith("keras.")
 
 
 class CallbackState:
@@ -40,9 +39,7 @@ class CallbackState:
 
     def _attributes(self) -> Iterator[tuple[str, str, Any]]:
         for key, callback in self._callbacks.items():
-            inherits = any(
-                cls.__module__.startswith("keras.") and cls.__name__ != "Callback" for cls in type(callback).__mro__
-            )
+            inherits = any(is_from_keras(cls) and cls.__name__ != "Callback" for cls in type(callback).__mro__)
             for name, value in list(getattr(callback, "__dict__", {}).items()):
                 if name not in (_NOT_STATE if inherits else ("params", "_model")):
                     yield key, name, value
@@ -51,13 +48,13 @@ class CallbackState:
         """Callbacks keep counters in variables, and averages in models of their own."""
         found = []
         for _, _, value in self._attributes():
-            if snapshot.is_variable(value):
+            if is_variable(value):
                 found.append(value)
             elif hasattr(type(value), "variables"):
                 found += value.variables
         return found
 
-    def pack(self, packer: snapshot.Packer) -> dict[str, Any]:
+    def pack(self, packer: Packer) -> dict[str, Any]:
         packed: dict[str, Any] = {key: {} for key in self._callbacks}
         for key, name, value in self._attributes():
             fingerprint = _fingerprint(value)
@@ -73,7 +70,7 @@ class CallbackState:
     def _name_unsaved(self, key: str, name: str, value: Any) -> None:
         package = type(value).__module__.partition(".")[0]
         harmless = callable(value) or isinstance(value, types.ModuleType) or package in _STATELESS_PACKAGES
-        if not harmless and not _is_keras(self._callbacks[key]):
+        if not harmless and not is_from_keras(self._callbacks[key]):
             run.notice(
                 f"{key.partition(':')[0]}.{name} is a {type(value).__name__}, which a checkpoint cannot hold. "
                 "After a recovery it is as the script made it"
@@ -83,31 +80,16 @@ class CallbackState:
         for key, callback in self._callbacks.items():
             for name, tree in packed.get(key, {}).items():
                 if name != "monitor_op":
-                    put_back(vars(callback), name, snapshot.unpack(tree, arrays))
+                    put_back(vars(callback), name, unpack(tree, arrays))
                 elif callback.monitor_op is None:
                     callback._set_monitor_op()
 
 
-def put_back(holder: dict[str, Any], name: str, value: Any) -> None:
-    """In place where possible, since the script may hold the same list."""
-    current = holder.get(name)
-    if isinstance(value, snapshot.GeneratorState):
-        if snapshot.is_generator(current):
-            snapshot.set_generator_state(current, value.state)
-    elif isinstance(current, list) and isinstance(value, list):
-        current[:] = value
-    elif isinstance(current, dict | set) and type(current) is type(value):
-        current.clear()
-        current.update(value)
-    else:
-        holder[name] = value
-
-
 def _fingerprint(value: Any) -> str | None:
-    packer = snapshot.Packer()
+    packer = Packer()
     try:
         tree = packer.value(value)
-    except (snapshot.NotPlain, RecursionError):
+    except (NotPlain, RecursionError):
         return None
     arrays = [np.asarray(array) for array in packer.arrays]
-    return repr((tree, [zlib.crc32(a.tobytes()) if a.nbytes < snapshot.COPY_BELOW else a.ctypes.data for a in arrays]))
+    return repr((tree, [zlib.crc32(a.tobytes()) if a.nbytes < COPY_BELOW else a.ctypes.data for a in arrays]))

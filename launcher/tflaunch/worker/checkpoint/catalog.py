@@ -9,13 +9,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic
 
 from tflaunch.store import checkpoints
 from tflaunch.store.checkpoints import Position
-from tflaunch.worker.checkpoint import snapshot
+from tflaunch.worker.checkpoint.content import C, Saved, from_manifest
 from tflaunch.worker.core import collectives, sources
-from tflaunch.worker.core.runtime import run
+from tflaunch.worker.core.packing import from_bytes
+from tflaunch.worker.core.runtime import per_run, run
 from tflaunch.worker.identity import agreement, call, matching, place, weights
 from tflaunch.worker.identity.matching import Call, Candidate
 
@@ -23,26 +24,19 @@ START_OVER = "To train from the start, use `tflaunch restart --fresh`"
 
 
 @dataclass
-class Saved:
-    position: Position
-    content: dict[str, Any]
-    arrays: list[Any]
-    edited: bool  # whether the user has changed the code or a setting since
+class Claim(Generic[C]):
+    """A training call, with the checkpoint that belongs to it."""
 
-    def get(self, key: str) -> Any:
-        return snapshot.unpack(self.content[key], self.arrays)
-
-
-@dataclass
-class Claim:
     number: int  # of the call, among those of the run
     call: Call
-    saved: Saved | None  # by an earlier attempt
+    saved: Saved[C] | None  # by an earlier attempt
     trail: weights.Trail
 
     @property
     def saves_first_step(self) -> bool:
-        """Nothing else would bring back the weights that this call drew, should the script skip the calls before it.
+        """Whether the call needs a checkpoint at once.
+
+        Nothing else would bring back the weights that it drew, should the script skip the calls before it.
         The rounds of a loop over one model draw none.
         """
         return not self.saved and self.number > 0 and (self.call["has_drawn"] or not self.call["in_loop"])
@@ -62,6 +56,8 @@ def fetch(position: Position, blob: str, wanted: bool = True) -> bytes | None:
 
 
 class Catalog:
+    """The checkpoints of earlier attempts that no call has claimed yet."""
+
     def __init__(self) -> None:
         self._folder = Path(run.settings.checkpoint_dir)
         self._unclaimed: dict[int, list[Position]] = {}  # by fit, newest first
@@ -76,27 +72,28 @@ class Catalog:
                     f"the checkpoint of step {run.settings.expected_step:,} is gone from {self._folder}. {START_OVER}"
                 )
 
-    def claim(self, subject: call.Subject, arrays: int | None = None) -> Claim:
+    def claim(self, subject: call.Subject, kind: type[C], arrays: int | None = None) -> Claim[C]:
         """Find the call's checkpoint, and check that all workers have made the same call."""
         settings, start = call.settings(subject), weights.mark(subject.variables())
         described = call.describe(subject, settings, arrays)
         trails = collectives.share(sorted(set(weights.trails().get(start, []))))
         choice = self._choose(described, {trail for own in trails for trail in own}) if run.is_chief else None
-        fit, known, name, content, edited = json.loads(collectives.broadcast(json.dumps(choice).encode()))
+        fit, known, name, manifest, edited = json.loads(collectives.broadcast(json.dumps(choice).encode()))
         position = name and Position.parse(name)
         # Where the script resumes by itself, each worker may find its own files. The checkpoint then overrides them.
         if not (position and any(trails)):
-            epochs = {key: described[key] for key in ("epochs", "initial_epoch") if edited or not position}
-            agreement.compare(subject, settings, epochs)
+            epochs = {"epochs": described["epochs"], "initial_epoch": described["initial_epoch"]}
+            agreement.compare(subject, settings, epochs if edited or not position else {})
         saved = None
         if position:
-            data = fetch(position, content["arrays"])
+            data = fetch(position, manifest["arrays"])
             assert data is not None
-            saved = Saved(position, content, snapshot.from_bytes(content["layout"], data), edited)
+            values = from_bytes(manifest["layout"], data)
+            saved = Saved(position, from_manifest(kind, manifest), values, manifest["files"], edited)
         return Claim(fit, known, saved, weights.Trail(known["id"], start, subject.variables))
 
     def discard_later(self) -> None:
-        """This call trains on, so what later calls made of its old result is void."""
+        """Forget the other calls' checkpoints. This one trains on, so what they made of its old result is void."""
         self._unclaimed.clear()
 
     def _choose(self, described: Call, trails: set[str]) -> tuple[int, Call, str | None, Any, bool]:
@@ -146,6 +143,4 @@ def _read_whole(checkpoint: Path) -> Any:
     return content
 
 
-@functools.cache
-def catalog() -> Catalog:
-    return Catalog()
+catalog = per_run(Catalog)

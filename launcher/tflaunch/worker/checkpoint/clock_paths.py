@@ -8,19 +8,18 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from tflaunch.store.files import write_atomically
-from tflaunch.worker.checkpoint import artifacts
+from tflaunch.worker.checkpoint.portable import located, portable
 from tflaunch.worker.core import collectives, side_effects
 from tflaunch.worker.core.runtime import run
+from tflaunch.worker.identity.description import CLOCK
 
 _ATTRIBUTES = {"TensorBoard": "log_dir", "CSVLogger": "filename", "ModelCheckpoint": "filepath"}
-_CLOCK = re.compile(r"[0-9](?:[_.:T -]?[0-9]){5,}")
 
 
 def settle(fit: int, callbacks: list[Any], saved: list[str] | None) -> list[str]:
@@ -32,14 +31,14 @@ def settle(fit: int, callbacks: list[Any], saved: list[str] | None) -> list[str]
         if cls.__name__ in _ATTRIBUTES and cls.__module__.startswith(("keras.", "tf_keras."))
     ]
     writers = [writer for writer in writers if side_effects.local_path(getattr(*writer, None))]
-    own = [artifacts.portable(os.path.realpath(getattr(*writer))) for writer in writers]
+    own = [portable(os.path.realpath(getattr(*writer))) for writer in writers]
     first = collectives.share((saved or _remember(fit, own)) if run.is_chief else None)[0]
     # A rank may have callbacks that the chief lacks, so paths pair up by their form.
     for writer, name in zip(writers, own, strict=True):
-        alike = [other for other in first if _CLOCK.sub("#", other) == _CLOCK.sub("#", name)]
+        alike = [other for other in first if CLOCK.sub("#", other) == CLOCK.sub("#", name)]
         if alike and name not in alike:
-            _redirect(writer, Path(artifacts.located(name)), Path(artifacts.located(alike[0])))
-    return [artifacts.portable(os.path.realpath(getattr(*writer))) for writer in writers]
+            _redirect(writer, Path(located(name)), Path(located(alike[0])))
+    return [portable(os.path.realpath(getattr(*writer))) for writer in writers]
 
 
 def _remember(fit: int, own: list[str]) -> list[str]:

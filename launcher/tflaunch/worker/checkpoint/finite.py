@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tflaunch.worker.core.packing import Packed, Variables
+from tflaunch.worker.core.variables import as_array
+
 CHUNK = 2**20
-_REPORTS = ("metrics", "callbacks' variables")  # groups of a fit's variables that only tell of training
 _MAPPINGS = ("dict", "OrderedDict", "Counter")
 
 
@@ -28,17 +30,17 @@ class Count(NamedTuple):
 Census = dict[str, Count]
 
 
-def census(content: dict[str, Any], arrays: list[Any]) -> Census:
-    """Of a checkpoint's content, as `snapshot.Packer` leaves it."""
+def census(variables: Variables, arrays: list[Any], plain: Packed = None, *, skipped: Sequence[str] = ()) -> Census:
+    """Count the values of packed variables, but for the groups `skipped`, and those of a packed dict."""
     found = {}
-    for group, members in content["variables"].items():
-        for place, (name, index) in enumerate([] if group in content.get("reports", _REPORTS) else members):
+    for group, members in variables.items():
+        for place, (name, index) in enumerate([] if group in skipped else members):
             size, nans, infinities = _count(arrays[index])
             # A mask is made infinite, but no variable is made NaN, and an optimizer begins with zeros.
             allowed = 0 if group == "optimizer" else infinities
             found[f"{group}/{place}"] = Count(f"{name} ({group})", size, nans + infinities, allowed)
     totals: dict[str, list[int]] = defaultdict(lambda: [0, 0])
-    for name, value in _leaves(content.get("plain"), arrays, ""):
+    for name, value in _leaves(plain, arrays, ""):
         size, nans, infinities = _count(value)
         totals[name][0] += size
         totals[name][1] += nans + infinities
@@ -61,7 +63,7 @@ def _count(value: Any) -> tuple[int, int, int]:
         return 1, math.isnan(value), math.isinf(value)
     if isinstance(value, int):
         return 1, 0, 0
-    flat = np.asarray(value._numpy() if hasattr(value, "_numpy") else value).reshape(-1)
+    flat = as_array(value).reshape(-1)
     nans = spoilt = 0
     if "float" in flat.dtype.name or flat.dtype.kind == "c":  # NumPy gives bfloat16 no kind of its own
         for start in range(0, flat.size, CHUNK):

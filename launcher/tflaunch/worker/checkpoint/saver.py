@@ -2,19 +2,29 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from tflaunch.store import checkpoints
 from tflaunch.store.checkpoints import Position
-from tflaunch.worker.checkpoint import artifacts, finite, snapshot
+from tflaunch.wire import reports
+from tflaunch.worker.checkpoint import finite
+from tflaunch.worker.checkpoint.artifacts import Captured, artifacts
+from tflaunch.worker.checkpoint.content import Content
 from tflaunch.worker.core import collectives
-from tflaunch.worker.core.runtime import run
+from tflaunch.worker.core.packing import Packer, to_bytes
+from tflaunch.worker.core.reporter import Vote
+from tflaunch.worker.core.runtime import per_run, run
 from tflaunch.worker.core.values import numbers, words
+
+Capture = Callable[[Packer], Content]
+
+# What trackers call before a checkpoint, in the background. They do not report again what it covers.
+senders = per_run(set[Callable[[], None]])
 
 
 class Saver:
@@ -28,19 +38,34 @@ class Saver:
         if run.is_chief:
             checkpoints.sweep(self.folder)
 
-    def begin(self, fit: int, capture: Any) -> None:
+    def begin(self, fit: int, census: Callable[[Packer], finite.Census]) -> None:
         """Note what is NaN or infinite before any training, since the script means it to be."""
         if run.is_chief:
-            packer = snapshot.Packer()
-            self._starts[fit] = finite.census(capture(packer), packer.arrays)
+            self._starts[fit] = census(Packer())
 
-    def resumed(self, step: int) -> None:
+    def resumed(self, step: int, *, finished: bool) -> None:
+        """Go on from a checkpoint's step, and say so."""
         self._saved_step, self._saved_at = step, time.monotonic()
+        run.progress.resume_at(step)
+        if run.is_chief:
+            run.reporter.send(reports.Resumed(type="resumed", step=step, finished=finished))
 
-    def is_due(self, *, epoch_end: bool) -> bool:
+    def pause(self, fit: int, capture: Capture, logs: Any, votes: list[int], *, epoch_end: bool, at_once: bool) -> None:
+        """Save if that is due or wanted `at_once`, and leave if any worker has voted to stop. All workers must call."""
+        if at_once or any(votes) or self._is_due(epoch_end=epoch_end):
+            self.save(fit, capture, logs, wait=at_once)
+        if any(votes):
+            self.leave(votes)
+
+    def leave(self, votes: list[int]) -> NoReturn:
+        self.wait()
+        collectives.meet("a stop")
+        run.reporter.leave_stopped(votes.index(Vote.SIGNALLED) if Vote.SIGNALLED in votes else None)
+
+    def _is_due(self, *, epoch_end: bool) -> bool:
         if not run.is_chief:
             return False
-        step, (unit, count) = run.reporter.step, run.settings.training.checkpoint_every or (None, 0)
+        step, (unit, count) = run.progress.step, run.settings.training.checkpoint_every or (None, 0)
         if unit == "epoch":
             return epoch_end
         if unit == "steps":
@@ -51,14 +76,14 @@ class Saver:
         interval = count or checkpoints.interval(self._cost, failures, seconds + time.monotonic() - self._made_at)
         return self._saved_at is None or time.monotonic() - self._saved_at >= interval
 
-    def save(self, fit: int, capture: Any, *, end: bool = False, wait: bool = False) -> None:
+    def save(self, fit: int, capture: Capture, logs: Any, *, end: bool = False, wait: bool = False) -> None:
         """`capture(packer)` gives the checkpoint's content. It runs now, and the rest in the background."""
-        if not run.is_chief:
+        if not _is_sound(logs) or not run.is_chief:
             return
         self.wait()
-        began, packer = time.monotonic(), snapshot.Packer()
-        position = Position(run.reporter.step, fit, end, run.attempt)
-        content, files = capture(packer), artifacts.capture()
+        began, packer = time.monotonic(), Packer()
+        position = Position(run.progress.step, fit, end, run.attempt)
+        content, files = capture(packer), artifacts().capture()
         self._saved_step, self._saved_at = position.step, time.monotonic()
         arguments = (position, content, packer.arrays, files, self._saved_at - began)
         self._writer = threading.Thread(target=self._write, args=arguments, name="tflaunch-checkpoint", daemon=False)
@@ -68,7 +93,7 @@ class Saver:
 
     def wait(self) -> None:
         if self._writer and self._writer.is_alive():
-            with run.reporter.doing("prepare"):
+            with run.progress.doing("prepare"):
                 self._writer.join()
 
     def _last_good(self, fit: int) -> finite.Census:
@@ -79,35 +104,37 @@ class Saver:
                     return {key: finite.Count(*count) for key, count in counts.items()}
         return {}
 
-    def _write(self, position: Position, content: Any, arrays: list[Any], files: Any, cost: float) -> None:
+    def _write(
+        self, position: Position, content: Content, arrays: list[Any], files: list[Captured], cost: float
+    ) -> None:
         began = time.thread_time()
         try:
-            census = finite.census(content, arrays)
+            census = content.census(arrays)
             if name := finite.first_spoilt(census, self._starts.get(position.fit, {}), self._last_good(position.fit)):
                 run.notice(f"{name} has become NaN or infinite, so no checkpoint replaces the last good one")
                 return
-            for send in run.senders:
+            for send in list(senders()):
                 send()
-            layout, parts = snapshot.to_bytes(arrays)
+            layout, parts = to_bytes(arrays)
             with checkpoints.Draft(self.folder) as draft:
-                content.update(layout=layout, arrays=draft.add(parts), files=artifacts.store(files, draft))
-                draft.commit(position, {**content, "census": census})
+                stored = {"layout": layout, "arrays": draft.add(parts), "files": artifacts().store(files, draft)}
+                draft.commit(position, {**vars(content), **stored, "census": census})
             checkpoints.prune(self.folder, run.settings.training.checkpoint_keep)
             self._cost = cost + time.thread_time() - began
-            run.reporter.send("checkpoint", step=position.step, name=position.name, cost=round(self._cost, 4))
+            cost = round(self._cost, 4)
+            run.reporter.send(reports.Checkpoint(type="checkpoint", step=position.step, name=position.name, cost=cost))
         except Exception as error:
             reason = getattr(error, "strerror", None) or f"{type(error).__name__}: {words(error)}"
             run.notice(f"cannot write a checkpoint in {self.folder}: {reason}. The last good one stands")
         finally:
-            artifacts.release(files)
+            for file in files:
+                file.release()
 
 
-@functools.cache
-def saver() -> Saver:
-    return Saver()
+saver = per_run(Saver)
 
 
-def is_sound(logs: Any) -> bool:
+def _is_sound(logs: Any) -> bool:
     if numbers(logs).get("loss", 0) is None:
         run.notice(
             "the loss is NaN or infinite, so no checkpoint replaces the last good one. "
@@ -115,15 +142,3 @@ def is_sound(logs: Any) -> bool:
         )
         return False
     return True
-
-
-def stop_vote() -> int:
-    """What this worker brings to an agreement on stopping: 0 to go on, 1 for a request, 2 for SIGTERM."""
-    return run.reporter.stop_wanted + run.reporter.signalled
-
-
-def leave(votes: list[int]) -> None:
-    """All workers have agreed to stop, and the chief has begun the checkpoint."""
-    saver().wait()
-    collectives.meet("a stop")
-    run.reporter.leave_stopped(votes.index(2) if 2 in votes else None)

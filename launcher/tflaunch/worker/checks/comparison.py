@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tflaunch.worker.checkpoint import snapshot
 from tflaunch.worker.checks.rehearsal import Observation, rehearse
 from tflaunch.worker.checks.undoing import undone
 from tflaunch.worker.core import collectives
 from tflaunch.worker.core.runtime import run
-from tflaunch.worker.step.cut import Cut, DrawPlan, Rehearsal
+from tflaunch.worker.core.variables import backing
+from tflaunch.worker.step.cut import Cut, CutPlan, Rehearsal
 from tflaunch.worker.step.feed import Batch
 from tflaunch.worker.step.step import Step
 
@@ -62,13 +62,13 @@ class Comparer:
             raise CannotRun(problem)
         return seen
 
-    def compare(self, batch: Batch, whole: Observation, plan: DrawPlan, *, fatal: bool = False) -> Fault | None:
+    def compare(self, batch: Batch, whole: Observation, plan: CutPlan, *, fatal: bool = False) -> Fault | None:
         """With `fatal`, only what comes before the update counts."""
         cut, like = Cut.evenly(batch.rows, plan, same_batch=self.same_batch), whole.record
-        with run.reporter.waiting("peers"):
+        with run.progress.waiting("peers"):
             record = Rehearsal(like.same_noise, like.draws, unbuild=like.unbuild)
             parts = rehearse(self.step, batch, cut, record, rewind=self.rewind)
-        if not run.settings.training.sync_batchnorm and "local_state" in cut.notes:
+        if not run.settings.training.sync_batchnorm and cut.notes.local_state:
             run.notice("--local-batchnorm: the gradient check cannot run")
             return None
         # A loss scale skips an update that overflows, and a part can overflow where the whole does not.
@@ -107,7 +107,7 @@ class Comparer:
         """The whole batch again, with weights moved by a rounding error. What that changes proves nothing."""
         generator = np.random.default_rng(seed)
         with undone():
-            for variable in map(snapshot.backing, self.step.model.trainable_variables):
+            for variable in map(backing, self.step.model.trainable_variables):
                 signs = tf.cast(generator.integers(0, 2, variable.shape, np.int8) * 2 - 1, variable.dtype)
                 variable.assign(variable * (1 + size * signs))
             return self._alone(batch, Rehearsal(like.same_noise, unbuild=like.unbuild))

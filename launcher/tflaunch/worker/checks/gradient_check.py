@@ -10,11 +10,11 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
-from tflaunch.worker.checkpoint import snapshot
 from tflaunch.worker.checks.comparison import CannotRun, Comparer, Fault
 from tflaunch.worker.checks.rehearsal import Observation, rehearse
 from tflaunch.worker.core import collectives
 from tflaunch.worker.core.runtime import run
+from tflaunch.worker.core.variables import backing
 from tflaunch.worker.step import batches
 from tflaunch.worker.step.cut import Cut, Rehearsal
 from tflaunch.worker.step.feed import Batch
@@ -69,7 +69,7 @@ def find_shared_lookups(step: Step, batch: Batch, *, rewind: bool) -> None:
 def _shared(model: Any, once: Rehearsal, twice: Rehearsal) -> list[Any]:
     found = []
     for number, weight in enumerate(model.weights):
-        gradients = zip(*(record.slices.get(id(snapshot.backing(weight)), []) for record in (once, twice)), strict=True)
+        gradients = zip(*(record.slices.get(id(backing(weight)), []) for record in (once, twice)), strict=True)
         kinds = [[0 < few == many for few, many in zip(*pair, strict=True)] for pair in gradients]
         if any(map(any, kinds)):
             found.append([number, kinds])

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import os
 import zlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import optree
 import tensorflow as tf
 
-from tflaunch.worker.checkpoint import snapshot
 from tflaunch.worker.core import collectives
+from tflaunch.worker.core.packing import from_bytes, to_bytes
 from tflaunch.worker.core.runtime import run
+from tflaunch.worker.core.variables import backing, name_of
 from tflaunch.worker.step import pipelines
 from tflaunch.worker.step.feed import Batch
 from tflaunch.worker.step.pipelines import Traits
+from tflaunch.worker.step.step import Ballot
 
 WEIGHTS_EVERY = 500  # steps
 ROUNDING = 1e-5  # unlike processors may round an update differently
@@ -27,6 +29,11 @@ _CAUSES = (
     "The usual causes are a seed taken from the clock or the process id, and a file list that is not sorted. "
     "If each worker is meant to have its own data, say so with --input own"
 )
+
+
+class Fingerprint(NamedTuple):
+    inputs: int = 0  # of what augmentation may change
+    rest: int = 0  # of all that must agree even then
 
 
 def _checksum(value: Any, sample: int, start: int = 0, *, paths: bool = False) -> int:
@@ -65,22 +72,21 @@ def compare_data(fingerprints: list[Any]) -> None:
         run.diverge(odd, f"the data that it gave to fit differs from the other workers' data. {_CAUSES}")
 
 
-def fingerprint_batch(batch: Batch, traits: Traits) -> list[int]:
-    """One for the inputs, and one for all that must agree even where the inputs are augmented."""
+def fingerprint_batch(batch: Batch, traits: Traits) -> Fingerprint:
     sums = [0, zlib.crc32(b"%d %d" % (batch.rows, batch.is_last))]
     if not traits.races:
         parts = batch.structure.children()
         inputs = parts[0].num_leaves if traits.varies and len(parts) > 1 else 0
         for index, leaf in enumerate(batch.leaves):
             sums[index >= inputs] = _checksum(leaf, _BATCH_SAMPLE, sums[index >= inputs])
-    return [checksum & _FLOAT_BITS for checksum in sums]
+    return Fingerprint(*(checksum & _FLOAT_BITS for checksum in sums))
 
 
-def compare_batches(ballots: list[list[int]]) -> None:
-    if any(ballot[1] != ballots[0][1] for ballot in ballots):
-        odd = collectives.odd_one([ballot[1] for ballot in ballots])
+def compare_batches(ballots: list[Ballot]) -> None:
+    if any(ballot.rest != ballots[0].rest for ballot in ballots):
+        odd = collectives.odd_one([ballot.rest for ballot in ballots])
         run.diverge(odd or 0, f"its batch differs from the other workers' batch, in content or in number. {_CAUSES}")
-    if any(ballot[0] != ballots[0][0] for ballot in ballots):
+    if any(ballot.inputs != ballots[0].inputs for ballot in ballots):
         run.notice(
             "the inputs differ between workers while their targets agree. That is taken for random augmentation, "
             "so the result is only statistically equal to that of one process"
@@ -88,7 +94,7 @@ def compare_batches(ballots: list[list[int]]) -> None:
 
 
 def _values(variables: list[Any]) -> list[Any]:
-    return [np.asarray(snapshot.backing(variable).read_value()._numpy()) for variable in variables]
+    return [np.asarray(backing(variable).read_value()._numpy()) for variable in variables]
 
 
 def _agree(occasion: str, variables: list[Any]) -> bool:
@@ -102,10 +108,10 @@ def _agree(occasion: str, variables: list[Any]) -> bool:
 
 
 def _copy_from_chief(variables: list[Any]) -> None:
-    layout, parts = snapshot.to_bytes(_values(variables))
-    values = snapshot.from_bytes(layout, collectives.broadcast(b"".join(parts) if run.is_chief else b""))
+    layout, parts = to_bytes(_values(variables))
+    values = from_bytes(layout, collectives.broadcast(b"".join(parts) if run.is_chief else b""))
     for variable, value in zip(variables, values, strict=True):
-        snapshot.backing(variable).assign(value)
+        backing(variable).assign(value)
 
 
 def align(variables: list[Any]) -> None:
@@ -126,7 +132,7 @@ def compare_weights(variables: list[Any]) -> None:
         if apart.any():
             run.diverge(
                 int(np.flatnonzero(apart)[-1]),
-                f"{snapshot.name_of(variable)} differs between workers. A callback or a layer changes it from "
+                f"{name_of(variable)} differs between workers. A callback or a layer changes it from "
                 "something that only one worker has, such as its rank, its clock or its own rows",
             )
     _copy_from_chief(variables)

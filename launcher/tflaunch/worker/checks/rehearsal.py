@@ -10,9 +10,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tflaunch.worker.checkpoint import snapshot
 from tflaunch.worker.checks.undoing import undone
+from tflaunch.worker.core.generators import random_state, set_random_state
 from tflaunch.worker.core.runtime import run
+from tflaunch.worker.core.variables import backing, is_variable, name_of
 from tflaunch.worker.step import cut as cuts
 from tflaunch.worker.step.cut import Cut, Rehearsal
 from tflaunch.worker.step.feed import Batch
@@ -39,7 +40,7 @@ class Observation:
 
 def rehearse(step: Step, batch: Batch, cut: Cut | None, record: Rehearsal, *, rewind: bool) -> Observation:
     """`rewind` puts the global generators back. It must be off while other threads of the input draw from them."""
-    state, eager = snapshot.random_state(), tf.config.functions_run_eagerly()
+    state, eager = random_state(), tf.config.functions_run_eagerly()
     tf.config.run_functions_eagerly(True)
     try:
         with record.at_end, undone() as record.before, cuts.rehearsing(record), warnings.catch_warnings():
@@ -50,7 +51,7 @@ def rehearse(step: Step, batch: Batch, cut: Cut | None, record: Rehearsal, *, re
         tf.config.run_functions_eagerly(eager)
         step.model._clear_losses()
         if not record.built:  # building draws seeds, as it would in one process
-            snapshot.set_random_state(state if rewind else {"tensorflow": state["tensorflow"]})
+            set_random_state(state if rewind else {"tensorflow": state["tensorflow"]})
 
 
 def _numbers(value: Any) -> Any:
@@ -75,18 +76,18 @@ def _sketch(array: Any) -> Any:
 def _observe(model: Any, cut: Cut | None, record: Rehearsal, logs: Any) -> Observation:
     seen = Observation(record)
     for number, (variable, gradient) in enumerate(record.gradients):
-        seen.gradients[number] = snapshot.name_of(variable), _sketch(_numbers(gradient))
+        seen.gradients[number] = name_of(variable), _sketch(_numbers(gradient))
     record.gradients.clear()
     for layer in model._flatten_layers():
         for number, loss in enumerate(layer._losses):
             total = tf.reduce_sum(tf.cast(loss, tf.float32))
             seen.added_losses[id(layer), number] = layer.name, _sketch(_numbers(cut.average(total) if cut else total))
     for path, value in keras.tree.flatten_with_path(logs):
-        is_tensor = isinstance(value, tf.Tensor) or snapshot.is_variable(value)
+        is_tensor = isinstance(value, tf.Tensor) or is_variable(value)
         if isinstance(value, int | float | np.number) or (is_tensor and value.dtype != tf.string):
             seen.logs[path] = "/".join(map(str, path)) or "the result", _sketch(_numbers(value))
-    names = {id(snapshot.backing(v)): snapshot.name_of(v) for v in (*model.variables, *record.updated)}
-    metrics = {id(snapshot.backing(v)): metric.name for metric in model.metrics for v in metric.variables}
+    names = {id(backing(v)): name_of(v) for v in (*model.variables, *record.updated)}
+    metrics = {id(backing(v)): metric.name for metric in model.metrics for v in metric.variables}
     for key, (variable, before) in record.before.items():
         if variable.dtype != tf.string:
             after = _numbers(variable.read_value())

@@ -4,24 +4,23 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import keras
 import tensorflow as tf
 from keras.src.utils.tracking import Tracker
-from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, ResourceVariable
 
-from tflaunch.worker.checkpoint import snapshot
+from tflaunch.worker.core.variables import backing
 
 Before = dict[int, tuple[Any, Any]]  # variables by their id, each with the value to put back
 
-_WRITES = [
-    (cls, name)
-    for cls in (BaseResourceVariable, ResourceVariable)
-    for name in vars(cls)
-    if name.startswith(("assign", "scatter_", "batch_scatter"))
-]
+
+class _Thread(threading.local):
+    undoing: tuple[Before, ...] = ()  # one for each `undone` that the thread is in
+
+
+_thread = _Thread()
 
 
 def keep(before: Before, variable: Any) -> None:
@@ -34,28 +33,22 @@ def keep(before: Before, variable: Any) -> None:
 def undone() -> Iterator[Before]:
     """Put back every variable that this thread writes meanwhile."""
     before: Before = {}
-    thread = threading.get_ident()
-
-    def noting(original: Any, variable_of: Any) -> Any:
-        def write(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if threading.get_ident() == thread and tf.executing_eagerly():
-                keep(before, variable_of(self))
-            return original(self, *args, **kwargs)
-
-        return write
-
-    targets = [(cls, name, lambda v: v) for cls, name in _WRITES]
-    targets.append((tf.random.Generator, "skip", lambda generator: snapshot.backing(generator.state)))
+    outer, _thread.undoing = _thread.undoing, (*_thread.undoing, before)
     try:
-        with ExitStack() as stack:
-            for owner, name, variable_of in targets:
-                stack.callback(setattr, owner, name, getattr(owner, name))
-                setattr(owner, name, noting(getattr(owner, name), variable_of))
-            yield before
+        yield before
     finally:
+        _thread.undoing = outer
         while before:
             variable, value = before.popitem()[1]
             variable.assign(value, read_value=False)
+
+
+def note_write(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+    """For the methods that change a variable, or a generator's state."""
+    for before in _thread.undoing:
+        if tf.executing_eagerly():
+            keep(before, backing(self.state) if isinstance(self, tf.random.Generator) else self)
+    return original(self, *args, **kwargs)
 
 
 def remember(optimizer: Any) -> Callable[[], None]:

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tflaunch.worker.core import side_effects, strategy
+from tflaunch.worker.core import strategy
 from tflaunch.worker.core.runtime import run
 
 Tensor = Any
@@ -183,7 +183,7 @@ def share(value: Any) -> list[Any]:
 
 def share_bytes(data: bytes) -> list[bytes]:
     size = _SLOT
-    with run.reporter.waiting("peers"), tf.device("CPU:0"):
+    with run.progress.waiting("peers"), tf.device("CPU:0"):
         while True:
             slot = _padded((len(data).to_bytes(8, "little") + data)[:size], size)
             slots = line_up(slot, on_host=True).numpy().reshape(run.world, -1)
@@ -196,12 +196,12 @@ def broadcast(data: bytes) -> bytes:
     """The chief's bytes, on every worker."""
     size = share(len(data))[0]
     chunks = []
-    with run.reporter.waiting("peers"), tf.device("CPU:0"):
+    with run.progress.waiting("peers"), tf.device("CPU:0"):
         for start in range(0, size if run.world > 1 else 0, _CHUNK):
             length = min(_CHUNK, size - start)
             own = _padded(data[start : start + length] if run.is_chief else b"", _round_up(length))
             chunks.append(add_up(own, on_host=True).numpy().tobytes()[:length])
-            run.reporter.tick()
+            run.progress.tick()
     return data if run.is_chief else b"".join(chunks)
 
 
@@ -221,5 +221,5 @@ def meet(occasion: str, value: Any = None) -> list[Any]:
         run.diverge(
             odd, f"it is at {occasions[odd]}, and others are at {other}. Every worker must make the same training calls"
         )
-    side_effects.next_round()
+    run.progress.met()
     return [answer[1] for answer in answers]

@@ -9,50 +9,42 @@ import signal
 import socket
 import sys
 import threading
-import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from enum import IntEnum
 from typing import Any, NoReturn
 
 from tflaunch import text
-from tflaunch.wire.protocol import BEAT_INTERVAL, END_OF_OUTPUT, Message, encode
-from tflaunch.wire.reports import Phase
+from tflaunch.wire import reports
+from tflaunch.wire.protocol import BEAT_INTERVAL, END_OF_OUTPUT, encode
+from tflaunch.worker.core.progress import Progress
 from tflaunch.worker.core.values import numbers, plain
 
 LINGER = 2.0
 MAX_DETAIL = 20_000
-LOOP_PATIENCE = 2.0, 3  # seconds and steps
 
 _exit = os._exit  # as it is before `ending` makes it give the worker's word
 
 
+class Vote(IntEnum):
+    """What a worker brings to an agreement on stopping."""
+
+    GO_ON = 0
+    REQUESTED = 1
+    SIGNALLED = 2
+
+
 class Reporter:
-    def __init__(self, fd: int, rank: int) -> None:
+    def __init__(self, fd: int, rank: int, progress: Progress, secrets: Sequence[str] = ()) -> None:
         os.set_inheritable(fd, False)
         self._socket = socket.socket(fileno=fd)
-        self._pid, self._rank = os.getpid(), rank
+        self._pid, self._rank, self._progress, self._secrets = os.getpid(), rank, progress, secrets
         self._lock = threading.RLock()  # a script's signal handler may end the worker in the midst of a message
         self._released = threading.Event()
         self._said: set[str] = set()
-        self._waiting: tuple[str | None, float] | None = None
-        self._stepped_at: float | None = None
-        self._step_time: float | None = None
-        self._wait_time: float | None = None
-        self._entered_at = 0.0
-        self._pace = 0, 0.0, 0.0  # rows, seconds, and those of them spent in exchanges
-        self._ticks = 0
-        self._ending = False
         self._signals, self._wakeup = os.pipe()
-        self._got_sigterm = False
-        self.secrets: list[str] = []
-        self.phase: Phase = "script"
-        self.step = 0
-        self.plan: Message = {}  # total_steps, epoch and epochs
-        self.logs: Any = None
-        self.stop_wanted = False
-        self.signalled = False
-        self.has_unsaved_steps = False  # then a stop waits for the end of a step, which all workers agree on
-        self.has_tracked_loop = False  # then it waits for one briefly, since the loop may have ended
+        self._ending = self._got_sigterm = False
+        self._stop_requested = self._signalled = False
 
     def start(self) -> None:
         for fd in (self._signals, self._wakeup):
@@ -75,102 +67,42 @@ class Reporter:
         """False in a process that the script forked."""
         return os.getpid() == self._pid
 
-    def send(self, type: str, **fields: Any) -> None:
+    def send(self, report: reports.Report) -> None:
         if self.is_worker:
             with self._lock, suppress(OSError):
-                self._socket.sendall(encode({"type": type, **plain(fields)}))
+                self._socket.sendall(encode(plain(report)))
 
     @contextmanager
     def handing_over(self) -> Iterator[None]:
         """Around an exec. If that fails, the next report of progress takes the news back."""
         with self._lock:
-            self.send("exec")
+            self.send(reports.Exec(type="exec"))
             yield
 
     def notice(self, message: str, level: str = "warning") -> None:
         """Said once per run, however many workers and attempts say it."""
         if message not in self._said:
             self._said.add(message)
-            self.send("notice", message=message, level=level)
+            self.send(reports.Notice(type="notice", message=message, level=level))
 
-    # Progress
+    def send_epoch(self, fit: int, epoch: int, logs: Any) -> None:
+        self.send(reports.Epoch(type="epoch", fit=fit, epoch=epoch, step=self._progress.step, metrics=numbers(logs)))
 
-    def enter(self, phase: Phase) -> None:
-        self.phase, self._entered_at = phase, time.monotonic()
-        self._ticks += 1
+    # Requests to stop
 
-    @contextmanager
-    def doing(self, phase: Phase) -> Iterator[None]:
-        outer = self.phase
-        self.enter(phase)
-        try:
-            yield
-        finally:
-            self.enter(outer)
-
-    @contextmanager
-    def waiting(self, on: str | None) -> Iterator[None]:
-        outer, self._waiting = self._waiting, (on, time.monotonic())
-        try:
-            yield
-        finally:
-            self._waiting = outer
-
-    def tick(self) -> None:
-        self._ticks += 1
-
-    def stepped(self, logs: Any = None, rows: int = 0, waited: float | None = None) -> None:
-        """A step that gives its `rows` counts towards the samples per second."""
-        now = time.monotonic()
-        if self._stepped_at is not None:
-            self._step_time = _smoothed(self._step_time, now - self._stepped_at)
-        if rows:
-            took = now - max(self._entered_at, self._stepped_at or 0.0)
-            self._pace = self._pace[0] + rows, self._pace[1] + took, self._pace[2] + min(took, waited or 0.0)
-        if waited is not None:
-            self._wait_time = _smoothed(self._wait_time, waited)
-        self._stepped_at, self.logs = now, logs or self.logs
-        self.step += 1
-        self._ticks += 1
-
-    def report_progress(self) -> None:
-        on, since = self._waiting or (None, time.monotonic())
-        samples, training_time, in_exchanges = self._pace
-        self.send(
-            "progress",
-            begun=True,
-            step=self.step,
-            ticks=self._ticks,
-            phase=self.phase,
-            waiting=on,
-            waited=time.monotonic() - since,
-            step_time=self._step_time and round(self._step_time, 6),
-            wait_time=self._wait_time and round(self._wait_time, 6),
-            wait_share=round(in_exchanges / training_time, 3) if in_exchanges else None,
-            samples=samples,
-            training_time=round(training_time, 6),
-            metrics=numbers(self.logs),
-            **self.plan,
-        )
+    @property
+    def vote(self) -> Vote:
+        return Vote.SIGNALLED if self._signalled else Vote(self._stop_requested)
 
     def _serve(self) -> None:
         with self._socket.makefile("rb", buffering=0) as orders:
             while True:
-                self.report_progress()
+                self.send(self._progress.report())
                 if select.select([self._socket], [], [], BEAT_INTERVAL)[0]:
                     self._obey(orders)
                 self._read_signals()
-                if self.stop_wanted and not self._ending and not self._expects_a_step():
-                    self.leave_stopped(self._rank if self.signalled else None)
-
-    def _expects_a_step(self) -> bool:
-        """Nothing tells the end of a tracked loop from a pause in it.
-
-        Its last step is not saved then. A resume after that step would miss a `break`, and all that the loop assigns.
-        """
-        patience = max(LOOP_PATIENCE[0], LOOP_PATIENCE[1] * (self._step_time or 0.0))
-        is_looping = self.has_tracked_loop and time.monotonic() - (self._stepped_at or 0.0) < patience
-        return self.has_unsaved_steps or is_looping
+                if self.vote and not self._ending and not self._progress.expects_a_step():
+                    self.leave_stopped(self._rank if self._signalled else None)
 
     def _read_signals(self) -> None:
         with self._lock, suppress(OSError):
@@ -184,13 +116,13 @@ class Reporter:
         if not line:  # the agent has gone
             os.killpg(0, signal.SIGKILL) if os.getpgrp() == self._pid else _exit(1)
         elif json.loads(line)["type"] == "stop":
-            self.stop_wanted = True
+            self._stop_requested = True
         else:
             self._released.set()
 
     def _on_sigterm(self, number: int, frame: Any) -> None:
-        if self._expects_a_step():
-            self.stop_wanted = self.signalled = True
+        if self._progress.expects_a_step():
+            self._signalled = True
         else:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             os.kill(os.getpid(), signal.SIGTERM)
@@ -202,44 +134,48 @@ class Reporter:
         if self._ending or not self.is_worker:
             return
         self._read_signals()
-        if self._got_sigterm and not self.signalled:
-            self._last_word("interrupted")
+        if self._got_sigterm and not self._signalled:
+            self._last_word(reports.Interrupted(type="interrupted"))
             return
-        self._last_word("done")
+        self._last_word(reports.Done(type="done"))
         # TensorFlow has no barrier at shutdown, and the first to leave could break the others' last collective.
         self._released.wait(LINGER)
 
     def leave_stopped(self, signalled: int | None) -> NoReturn:
-        self._last_word("stopped", signalled=signalled)
+        self._last_word(reports.Stopped(type="stopped", signalled=signalled))
         self._leave(0)
 
-    def fail(self, kind: str, message: str, detail: str = "", **facts: Any) -> NoReturn:
+    def fail(
+        self,
+        kind: reports.ErrorKind,
+        message: str,
+        detail: str = "",
+        *,
+        victim: bool = False,
+        retry: bool = False,
+        blame: int | None = None,
+    ) -> NoReturn:
         """Report an error and leave. It is not an exception, so that no script can catch it and go on."""
         _flush()
-        message, detail = (text.mask(said, self.secrets) for said in (message, detail))
+        message, detail = (text.mask(said, self._secrets) for said in (message, detail))
         with suppress(OSError):
             os.write(2, f"\n{END_OF_OUTPUT}\n{detail or message}\n".encode(errors="replace"))
         if len(detail) > MAX_DETAIL:
             detail = f"{detail[: MAX_DETAIL // 2]}\n[...]\n{detail[-MAX_DETAIL // 2 :]}"
-        self._last_word(
-            "error", **{"kind": kind, "message": message, "detail": detail, "victim": False, "retry": False, **facts}
-        )
+        error = reports.Error(type="error", kind=kind, message=message, detail=detail, victim=victim, retry=retry)
+        self._last_word(error if blame is None else {**error, "blame": blame})
         self._leave(1)
 
-    def _last_word(self, type: str, **fields: Any) -> None:
+    def _last_word(self, report: reports.Report) -> None:
         self._ending = True
         _flush()
-        self.report_progress()
-        self.send(type, **fields)
+        self.send(self._progress.report())
+        self.send(report)
 
     def _leave(self, code: int) -> NoReturn:
         if self.is_worker:
             self._released.wait(LINGER)  # the agent kills all at once, so that peers have nothing to report
         _exit(code)
-
-
-def _smoothed(mean: float | None, value: float) -> float:
-    return value if mean is None else 0.9 * mean + 0.1 * value
 
 
 def _flush() -> None:

@@ -1,36 +1,46 @@
-"""Who this worker is. `bootstrap` fills it in before the script starts."""
+"""This worker's facts, and the owners of its state.
+
+`run` is the one global. It cannot be assigned to, and `begin` replaces it whole, with all that `per_run` has made.
+"""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from tflaunch.store.paths import RunPaths
 from tflaunch.wire.protocol import WorkerSettings
+from tflaunch.worker.core.progress import Progress
 from tflaunch.worker.core.reporter import Reporter
 
+T = TypeVar("T")
 
-class Runtime:
-    active = False
+LOADED_AT = time.monotonic()  # before the script's first line
+
+
+@dataclass(frozen=True)
+class Run:
     rank: int
     world: int
     attempt: int
     settings: WorkerSettings
-    reporter: Reporter
     project: Path
-    argv: list[str]
-    launch_env: dict[str, str]
-
-    def __init__(self) -> None:
-        self.began = time.monotonic()
-        self.flushers: list[Callable[[], None]] = []  # called before each checkpoint, for logs that buffer
-        self.senders: list[Callable[[], None]] = []  # the same for slow ones, called in the background
+    launch_env: dict[str, str]  # the environment before the script changed it
+    progress: Progress
+    reporter: Reporter
+    began: float = field(default_factory=time.time)
 
     @property
     def is_chief(self) -> bool:
         return self.rank == 0
+
+    @property
+    def is_verifying(self) -> bool:
+        """Whether this is one of the trials of `tflaunch verify`."""
+        return bool(self.settings.training.probe)
 
     @property
     def paths(self) -> RunPaths:
@@ -51,4 +61,24 @@ class Runtime:
         self.reporter.fail("diverged", message, blame=rank)
 
 
-run = Runtime()
+run = object.__new__(Run)
+_made: dict[object, Any] = {}
+
+
+def begin(new: Run) -> None:
+    """Become this worker. A test may call it again, to be another rank or a later attempt."""
+    vars(run).update(vars(new))
+    _made.clear()
+
+
+def has_begun() -> bool:
+    return bool(vars(run))
+
+
+def per_run(make: Callable[[], T]) -> Callable[[], T]:
+    """A function that gives the run's one `make()`, which is made when it is first wanted."""
+
+    def get() -> T:
+        return _made[get] if get in _made else _made.setdefault(get, make())
+
+    return get

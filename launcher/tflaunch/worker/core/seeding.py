@@ -8,25 +8,18 @@ import sys
 from collections import Counter
 from typing import Any
 
-from tflaunch.worker.core.patching import after_import, caller, wrap
-from tflaunch.worker.core.runtime import run
+from tflaunch.worker.core.frames import caller
+from tflaunch.worker.core.runtime import per_run, run
 
-_draws: Counter[tuple[str, str]] = Counter()
-_given: dict[str, Any] = {}
-
-
-def install() -> None:
-    random.seed(run.settings.training.seed)
-    wrap(random.Random, "seed", _seed_python_generator)
-    random.seed = random._inst.seed
-    after_import("numpy.random", _seed_numpy)
+_draws = per_run(Counter[tuple[str, str]])
+_given = per_run(dict[str, str])
 
 
 def given() -> list[Any]:
     """The seeds that the script last gave to the global generators of Python, NumPy and TensorFlow."""
     return [
-        _given.get("random"),
-        _given.get("numpy"),
+        _given().get("random"),
+        _given().get("numpy"),
         repr(sys.modules["tensorflow.python.eager.context"].global_seed()),
     ]
 
@@ -35,29 +28,28 @@ def _entropy(bits: int = 128) -> int:
     """Stands in for the system's. It is counted by calling function, so what one rank alone does shifts no other."""
     frame = caller("random", "numpy")
     site = (frame.f_globals.get("__name__", ""), frame.f_code.co_name)
-    _draws[site] += 1
-    key = repr((run.settings.training.seed, site, _draws[site])).encode()
+    _draws()[site] += 1
+    key = repr((run.settings.training.seed, site, _draws()[site])).encode()
     return int.from_bytes(hashlib.shake_128(key).digest((bits + 7) // 8), "big") >> (-bits % 8)
 
 
-def _seed_python_generator(original: Any, self: random.Random, a: Any = None, *args: Any, **kwargs: Any) -> None:
+def seed_python(original: Any, self: random.Random, a: Any = None, *args: Any, **kwargs: Any) -> None:
     # Temporary names must differ between workers, and so must the generators of processes that the script forks.
     if a is None and run.reporter.is_worker and caller("random").f_globals.get("__name__") != "tempfile":
         a = _entropy()
     if self is random._inst:
-        _given["random"] = repr(a)
+        _given()["random"] = repr(a)
     original(self, a, *args, **kwargs)
 
 
-def _seed_numpy() -> None:
-    def randbits(original: Any, bits: int) -> int:
-        return _entropy(bits) if run.reporter.is_worker else int(original(bits))
+def seed(self: random.Random, *args: Any, **kwargs: Any) -> None:
+    self.seed(*args, **kwargs)
 
-    def seed(original: Any, *args: Any, **kwargs: Any) -> None:
-        _given["numpy"] = repr([*args, *kwargs.values()])
-        original(*args, **kwargs)
 
-    # The source of default_rng(), RandomState() and SeedSequence() when they are given no seed.
-    wrap(sys.modules["numpy.random.bit_generator"], "randbits", randbits)
-    sys.modules["numpy.random"].seed(run.settings.training.seed)
-    wrap(sys.modules["numpy.random"], "seed", seed)
+def seed_numpy(original: Any, *args: Any, **kwargs: Any) -> None:
+    _given()["numpy"] = repr([*args, *kwargs.values()])
+    original(*args, **kwargs)
+
+
+def numpy_entropy(original: Any, bits: int) -> int:
+    return _entropy(bits) if run.reporter.is_worker else int(original(bits))

@@ -5,37 +5,23 @@ from __future__ import annotations
 import hashlib
 import os
 import shutil
-import sys
 import tempfile
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from tflaunch.store.files import locked
-from tflaunch.worker.core.patching import after_import, caller, is_user_file, wrap
-from tflaunch.worker.core.runtime import run
-from tflaunch.worker.patches import harmless
+from tflaunch.worker.core.frames import caller, is_user_file
+from tflaunch.worker.core.runtime import per_run, run
 
-MADE = "mkdir"
+MADE, REMOVED = "mkdir", "remove"
 
-_writes: Counter[str] = Counter()
-_round = 0
+_writes = per_run(
+    dict[str, tuple[int, int]]
+)  # by path: the meeting after which it was last written, and how often since
 _thread = threading.local()
-
-
-def install() -> None:
-    for name in ("mkdir", "makedirs"):
-        _tolerate(os, name, MADE, FileExistsError)
-    for name in ("remove", "unlink", "rmdir", "rename", "replace"):
-        _tolerate(os, name, "remove", FileNotFoundError)
-    for name in ("rmtree", "move"):
-        _tolerate(shutil, name, "remove", FileNotFoundError)
-    if run.settings.training.probe:
-        harmless.install()
-    after_import("numpy", _write_arrays_once)
 
 
 def local_path(path: Any) -> str | None:
@@ -59,31 +45,27 @@ def made_in_this_attempt(path: str) -> bool:
     return False
 
 
-def _tolerate(module: Any, name: str, action: str, error: type[OSError]) -> None:
-    """`if not exists: makedirs` races between workers. The loser's error is dropped if another worker did the deed."""
-
-    def tolerant(original: Any, *args: Any, **kwargs: Any) -> Any:
-        path = local_path(args[0]) if args else None
-        if not path or getattr(_thread, "ours", False) or not is_user_file(caller("pathlib").f_code.co_filename):
-            return original(*args, **kwargs)
-        mark, me = _mark(action, path), f"{run.attempt} {run.rank}"
-        with one_at_a_time(), _as_ours():
-            existed = os.path.lexists(path)
-            try:
-                result = original(*args, **kwargs)
-            except error:
-                # Path.mkdir(parents=True) meets other errors on its way, and they pass through.
-                if mark.exists() and set(mark.read_text().splitlines()) - {me} and os.path.lexists(path) == existed:
-                    return None
-                raise
-            if existed != (action == MADE):
-                with suppress(OSError):
-                    mark.parent.mkdir(exist_ok=True)
-                    with open(mark, "a") as file:
-                        file.write(me + "\n")
-            return result
-
-    wrap(module, name, tolerant)
+def tolerate(action: str, error: type[OSError], original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function that makes or removes a path, and drop its error if another worker has done the deed."""
+    path = local_path(args[0]) if args else None
+    if not path or getattr(_thread, "ours", False) or not is_user_file(caller("pathlib").f_code.co_filename):
+        return original(*args, **kwargs)
+    mark, me = _mark(action, path), f"{run.attempt} {run.rank}"
+    with one_at_a_time(), _as_ours():
+        existed = os.path.lexists(path)
+        try:
+            result = original(*args, **kwargs)
+        except error:
+            # Path.mkdir(parents=True) meets other errors on its way, and they pass through.
+            if mark.exists() and set(mark.read_text().splitlines()) - {me} and os.path.lexists(path) == existed:
+                return None
+            raise
+        if existed != (action == MADE):
+            with suppress(OSError):
+                mark.parent.mkdir(exist_ok=True)
+                with open(mark, "a") as file:
+                    file.write(me + "\n")
+        return result
 
 
 @contextmanager
@@ -101,7 +83,7 @@ def one_at_a_time() -> Iterator[None]:
     if getattr(_thread, "holds_turn", False) or run.world == 1:
         yield
         return
-    with run.reporter.waiting("turn"), locked(run.scratch / "turn"), run.reporter.waiting(None):
+    with run.progress.waiting("turn"), locked(run.scratch / "turn"), run.progress.waiting(None):
         _thread.holds_turn = True
         try:
             yield
@@ -109,11 +91,12 @@ def one_at_a_time() -> Iterator[None]:
             _thread.holds_turn = False
 
 
-def next_round() -> None:
-    """Called where all workers meet. A write that one rank made alone is then not confused with later ones."""
-    global _round
-    _round += 1
-    _writes.clear()
+def stand_in(path: Any) -> str:
+    """Where a trial of `verify` writes in place of a path of the user's."""
+    folder, name = os.path.split(os.path.realpath(path))
+    scratch = run.paths.root / "files" / hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]
+    scratch.mkdir(parents=True, exist_ok=True)
+    return str(scratch / name)
 
 
 def is_writing() -> bool:
@@ -128,10 +111,12 @@ def write_once(path: str, write: Callable[[str], object], *, in_place: bool = Fa
     if is_writing():
         write(path)
         return
-    path = os.path.realpath(path)
-    _writes[path] += 1
+    is_new_array = path.endswith((".npy", ".npz")) and not os.path.exists(path)  # a cache, to be read back
+    path = os.path.realpath(stand_in(path) if run.is_verifying and not is_new_array else path)
+    # Counting anew from each meeting keeps a write that one rank made alone from being confused with later ones.
+    meeting, count = _writes().get(path, (0, 0))
+    mine = _writes()[path] = run.progress.meetings, count + 1 if meeting == run.progress.meetings else 1
     claim = run.scratch / f"write-{_key(path)}"
-    mine = (_round, _writes[path])
     with one_at_a_time():
         # A worker that lags must not put an older version over a newer one either.
         if run.world > 1 and claim.exists() and tuple(map(int, claim.read_text().split())) >= mine:
@@ -162,13 +147,9 @@ def write_aside(path: str, write: Callable[[str], object]) -> None:
             os.replace(os.path.join(aside, written), os.path.join(folder, written))
 
 
-def _write_arrays_once() -> None:
-    def save(original: Any, *args: Any, **kwargs: Any) -> None:
-        path = local_path(args[0]) if args else None
-        if path and run.reporter.is_worker and is_user_file(caller().f_code.co_filename):
-            write_once(path, lambda target: original(target, *args[1:], **kwargs))
-        else:
-            original(*args, **kwargs)
-
-    for name in ("savetxt", "save", "savez", "savez_compressed"):
-        wrap(sys.modules["numpy"], name, save)
+def save_array(original: Any, *args: Any, **kwargs: Any) -> None:
+    path = local_path(args[0]) if args else None
+    if path and run.reporter.is_worker and is_user_file(caller().f_code.co_filename):
+        write_once(path, lambda target: original(target, *args[1:], **kwargs))
+    else:
+        original(*args, **kwargs)

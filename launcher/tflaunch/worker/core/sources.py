@@ -17,17 +17,14 @@ from types import CodeType
 from typing import Any
 
 from tflaunch.store.files import write_atomically
-from tflaunch.worker.core.patching import is_user_file, wrap
-from tflaunch.worker.core.runtime import run
+from tflaunch.worker.core.frames import is_user_file
+from tflaunch.worker.core.runtime import per_run, run
 
-_loaded: dict[str, bytes] = {}
+_loaded = per_run(dict[str, bytes])  # each file's digest
 
 
-def install() -> None:
-    def get_code(original: Any, loader: SourceFileLoader, name: str) -> Any:
-        return compile_pinned(loader.path) if is_user_file(loader.path) else original(loader, name)
-
-    wrap(SourceFileLoader, "get_code", get_code)
+def get_code(original: Any, loader: SourceFileLoader, name: str) -> Any:
+    return compile_pinned(loader.path) if is_user_file(loader.path) else original(loader, name)
 
 
 def compile_pinned(path: str) -> CodeType:
@@ -39,7 +36,7 @@ def compile_pinned(path: str) -> CodeType:
         with suppress(OSError):
             copy.parent.mkdir(mode=0o700, exist_ok=True)
             write_atomically(copy, source)
-    _loaded[path] = hashlib.sha256(source).digest()
+    _loaded()[path] = hashlib.sha256(source).digest()
     code = compile(source, path, "exec", dont_inherit=True)
     # Tracebacks and AutoGraph read lines from here. An entry without a time is never checked against the disk.
     lines = [line + "\n" for line in importlib.util.decode_source(source).split("\n")]
@@ -48,9 +45,9 @@ def compile_pinned(path: str) -> CodeType:
 
 
 def loaded() -> list[str]:
-    return list(_loaded)
+    return list(_loaded())
 
 
 def digest() -> str:
     """Changes when the user edits any of the code loaded so far."""
-    return hashlib.sha256(b"".join(sorted(_loaded.values()))).hexdigest()
+    return hashlib.sha256(b"".join(sorted(_loaded().values()))).hexdigest()

@@ -12,11 +12,11 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.distribute import collective_all_reduce_strategy, distribute_lib
+from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager import context
 
 from tflaunch import fence
-from tflaunch.worker.core.patching import caller, wrap, wrap_tensorflow
+from tflaunch.worker.core.frames import caller
 from tflaunch.worker.core.runtime import run
 
 Strategy = tf.distribute.MultiWorkerMirroredStrategy
@@ -29,34 +29,12 @@ _lock = threading.RLock()
 _thread = threading.local()
 
 
-def install() -> None:
-    from tflaunch.worker.loops import custom_loops
-    from tflaunch.worker.patches import summaries
-
-    tf.random.set_seed(run.settings.training.seed)
-    # The supervisor notices failures. TensorFlow's own watchers would hold up the constructor, take over SIGTERM,
-    # and abort a worker whose peer has merely finished first.
-    collective_all_reduce_strategy.CollectiveAllReduceExtended._enable_check_health = False
-    context.Context.configure_coordination_service = lambda *args, **kwargs: None
-    wrap(context.Context, "ensure_initialized", _build_first)
-    wrap(context.Context, "_initialize_physical_devices", _assign_devices)
-    for cls in (Strategy, tf.distribute.MirroredStrategy):
-        cls.__new__ = staticmethod(lambda cls, *args, **kwargs: object.__new__(cls) if _building else connected())
-    wrap(Strategy, "__init__", lambda original, *args, **kwargs: original(*args, **kwargs) if _building else None)
-    Strategy.__copy__ = Strategy.__deepcopy__ = lambda self, memo=None: self
-    Strategy.num_replicas_in_sync = property(
-        lambda self: 1 if as_one_process() else self.extended._num_replicas_in_sync
-    )
-    wrap_tensorflow(
-        "distribute", "get_strategy", lambda original: connected() if _script_asks(original()) else original()
-    )
-    wrap_tensorflow("distribute", "has_strategy", lambda original: original() or asked_by_script())
-    custom_loops.install()
-    summaries.install()
+def is_building() -> bool:
+    return _building
 
 
-def _script_asks(current: Any) -> bool:
-    return current is not _instance and asked_by_script()
+def is_ours(strategy: Any) -> bool:
+    return strategy is _instance
 
 
 def asked_by_script() -> bool:
@@ -77,15 +55,15 @@ def as_one_process() -> bool:
 def suspended(*, as_one: bool = False) -> Iterator[None]:
     """Leave any strategy scope for a while. With `as_one`, the script's own code sees a single replica too."""
     graph = tf.compat.v1.get_default_graph()
-    outer = graph._distribution_strategy_stack, graph._variable_creator_stack, as_one_process()
+    scopes, creators, was_one = graph._distribution_strategy_stack, graph._variable_creator_stack, as_one_process()
     graph._distribution_strategy_stack = []
-    if outer[0]:
+    if scopes:
         graph._variable_creator_stack = []
-    _thread.as_one = as_one or outer[2]
+    _thread.as_one = as_one or was_one
     try:
         yield
     finally:
-        graph._distribution_strategy_stack, graph._variable_creator_stack, _thread.as_one = outer
+        graph._distribution_strategy_stack, graph._variable_creator_stack, _thread.as_one = scopes, creators, was_one
 
 
 @contextmanager
@@ -100,14 +78,15 @@ def outside_trace() -> Iterator[None]:
             graph._variable_creator_stack = creators
 
 
-def get() -> Any:
+def build() -> Any:
+    """The strategy, made if need be. None for a call from within its own constructor."""
     global _instance, _building
     with _lock:
-        if _instance is None:
+        if _instance is None and not _building:
             _building = True
             try:
                 with context.eager_mode():
-                    _instance = _build()
+                    _instance = _make()
             finally:
                 _building = False
     return _instance
@@ -116,9 +95,9 @@ def get() -> Any:
 def connected() -> Any:
     """The strategy, once every peer listens. Waiting here lets the supervisor see who waits for whom."""
     global _connected
-    strategy = get()
+    strategy = build()
     if not _connected:
-        with run.reporter.waiting("peers"):
+        with run.progress.waiting("peers"):
             for address in _endpoints():
                 while not _listens(*address):
                     time.sleep(0.005)
@@ -140,7 +119,7 @@ def _listens(host: str, port: int) -> bool:
         return False
 
 
-def _build() -> Any:
+def _make() -> Any:
     os.environ["TF_CONFIG"] = run.launch_env["TF_CONFIG"]  # scripts written for a hand launch set their own
     if run.settings.hide_accelerators:
         tf.config.set_visible_devices([], "GPU")
@@ -160,19 +139,3 @@ def _build() -> Any:
             "TensorFlow's port could not be closed to other machines. Use a firewall, or a network that you trust"
         )
     return strategy
-
-
-def _build_first(original: Any, self: Any) -> None:
-    """Collectives cannot be set up once TensorFlow has started."""
-    if not self._initialized and run.reporter.is_worker:
-        with _lock:
-            if not _building:
-                get()
-    original(self)
-
-
-def _assign_devices(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
-    """A script that names GPU 0 would put every worker on it. One that hides all GPUs gets its wish."""
-    if os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and "CUDA_VISIBLE_DEVICES" in run.launch_env:
-        os.environ["CUDA_VISIBLE_DEVICES"] = run.launch_env["CUDA_VISIBLE_DEVICES"]
-    original(self, *args, **kwargs)

@@ -10,10 +10,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from tflaunch.worker.checkpoint import snapshot
 from tflaunch.worker.core import collectives, seeding, sources
-from tflaunch.worker.core.patching import call_site
+from tflaunch.worker.core.frames import call_site
+from tflaunch.worker.core.generators import random_state
+from tflaunch.worker.core.packing import Packer
 from tflaunch.worker.core.runtime import run
+from tflaunch.worker.core.variables import distinct, is_variable
 from tflaunch.worker.identity import place, weights
 from tflaunch.worker.identity.data import Data
 from tflaunch.worker.identity.description import Description, checksum, digest, is_layer, user_classes
@@ -50,8 +52,8 @@ class Subject:
         found: list[Any] = []
         for value in self.objects.values():
             with suppress(ValueError):  # tf-keras will not list the weights of a model that is not built
-                found += value.weights if is_layer(value) else [value] if snapshot.is_variable(value) else []
-        return snapshot.distinct({"": found})[""]
+                found += value.weights if is_layer(value) else [value] if is_variable(value) else []
+        return distinct({"": found})[""]
 
     def layers(self) -> list[Any]:
         """A Sequential gains an input layer and a graph when it is built, which change nothing."""
@@ -149,8 +151,8 @@ def describe(subject: Subject, described: dict[str, Description], arrays: int | 
     described["model"].settings["shapes"] = digest([list(variable.shape) for variable in variables])
     parts.update({name: digest(part.settings) for name, part in described.items()})
     parts["extras"] = digest([part.extras for part in described.values()])
-    packer = snapshot.Packer()
-    states = packer.value({name: state for name, state in snapshot.random_state().items() if "." not in name})
+    packer = Packer()
+    states = packer.value({name: state for name, state in random_state().items() if "." not in name})
     parts["generators"] = digest([states, list(map(checksum, packer.arrays))])
     return {
         "kind": subject.kind,

@@ -22,7 +22,8 @@ from tensorflow.python.data.ops.structured_function import StructuredFunctionWra
 from tensorflow.python.ops import script_ops
 
 from tflaunch.worker.core.runtime import run
-from tflaunch.worker.identity.description import READ_BYTES, Description, as_array, digest, read_globals
+from tflaunch.worker.core.variables import as_array
+from tflaunch.worker.identity.description import READ_BYTES, Description, digest, read_globals
 
 READ_FILES = 2000  # beyond these, or READ_BYTES, files are known by their size and time
 MAX_LISTED = 200_000  # files of one folder or pattern
@@ -174,7 +175,7 @@ def _stamps(files: list[tuple[str, os.stat_result]]) -> Iterator[list[int]]:
     """Content is the same on every host, and after a script has written it anew. Times are not, but they are quick."""
     room = READ_BYTES
     for number, (path, found) in enumerate(files):
-        run.reporter.tick()
+        run.progress.tick()
         if number < READ_FILES and found.st_size <= room:
             room -= found.st_size
             yield [found.st_size, _content(path, found.st_ino, found.st_size, found.st_ctime_ns)]

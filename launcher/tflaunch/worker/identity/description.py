@@ -27,10 +27,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tflaunch.worker.checkpoint import snapshot
-from tflaunch.worker.core.patching import is_user_file
-from tflaunch.worker.core.runtime import run
-from tflaunch.worker.startup.warm import FRAMEWORKS
+from tflaunch.worker.core.frames import FRAMEWORKS, is_user_file
+from tflaunch.worker.core.runtime import LOADED_AT
+from tflaunch.worker.core.variables import as_array, backing, is_variable
 
 CODE, GLOBAL = "<code>", "<global>"  # in a key
 READ_BYTES = 2**28  # from disk, for one description
@@ -47,16 +46,12 @@ _OF_THE_PROCESS = re.compile(r"(?i)(^|_)(rank|attempt|pid|chief|verbose|debug|ta
 _NOT_TRAINING = ("on_train_end", "on_predict", "predict_step", "get_config", "from_config")
 _GROWS = {"append", "extend", "add", "update", "setdefault", "pop"}
 _PATH = re.compile(r"/|\.[A-Za-z][A-Za-z0-9]{0,4}$")
-_CLOCK = re.compile(r"0x[0-9a-f]{6,}|[0-9](?:[_.:T -]?[0-9]){5,}")
+CLOCK = re.compile(r"[0-9](?:[_.:T -]?[0-9]){5,}")  # a date or a time in a name
+_CLOCK_OR_ADDRESS = re.compile(r"0x[0-9a-f]{6,}|" + CLOCK.pattern)
 
 
 def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def as_array(value: Any) -> Any:
-    """A tensor's values are not copied."""
-    return np.asarray(value._numpy() if hasattr(value, "_numpy") else value)
 
 
 def checksum(array: Any) -> int:
@@ -158,9 +153,9 @@ class Description:
         if id(value) in self._seen:
             return None
         self._seen[id(value)] = value
-        if snapshot.is_variable(value):
+        if is_variable(value):
             is_metric = value.synchronization in ("on_read", tf.VariableSynchronization.ON_READ)
-            return None if is_metric else self.array(snapshot.backing(value).read_value())
+            return None if is_metric else self.array(backing(value).read_value())
         if isinstance(value, np.ndarray | tf.__internal__.EagerTensor) or hasattr(type(value), "to_numpy"):
             return self.array(value)
         if is_layer(value):
@@ -178,7 +173,7 @@ class Description:
     def text(self, value: str, extra: bool) -> str | None:
         """A path in the user's own objects is taken for a place to write to."""
         if extra:
-            return None if _PATH.search(value) else _short(repr(_CLOCK.sub("#", value)))
+            return None if _PATH.search(value) else _short(repr(_CLOCK_OR_ADDRESS.sub("#", value)))
         return _short(repr(value))
 
     def constants(self, key: str, texts: list[str]) -> None:
@@ -194,7 +189,7 @@ class Description:
 
     def other_layer(self, layer: Any) -> str:
         """One beside the model, such as a teacher or a feature extractor."""
-        weights = [checksum(snapshot.backing(weight).read_value()) for weight in layer.weights]
+        weights = [checksum(backing(weight).read_value()) for weight in layer.weights]
         return f"a {type(layer).__name__} with the weights {digest(weights)}"
 
     def instance(self, key: str, value: Any, extra: bool) -> str:
@@ -275,7 +270,7 @@ def _is_clock_reading(value: Any) -> bool:
     """A monotonic clock starts near zero, where settings lie too. But those have few digits."""
     if not isinstance(value, int | float) or value < 10:
         return False
-    clocks, age = (time.time, time.monotonic, time.perf_counter), time.monotonic() - run.began
+    clocks, age = (time.time, time.monotonic, time.perf_counter), time.monotonic() - LOADED_AT
     is_odd = value > 1e9 or round(value, 4) != value
     return is_odd and any(clock() - age - 1 <= value <= clock() for clock in clocks)
 

@@ -4,9 +4,30 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict
 
-Call = dict[str, Any]  # as `call.describe` makes it
+
+class _Always(TypedDict):
+    kind: str  # "fit", "loop" or "tf-keras"
+    site: str  # the lines that lead to it
+    code: str  # a digest of the user's source files
+    initial_epoch: int
+    epochs: int
+    data: int | None  # the guard's checksum of its arrays
+
+
+class Call(_Always, total=False):
+    """A call as `call.describe` makes it. A stored one may have only the keys above."""
+
+    id: str
+    world: int
+    lines: list[int]  # checksums of their text
+    item: str  # a digest of the item that each loop around it has reached
+    in_loop: bool
+    is_certain: bool  # whether its place holds no other call
+    has_drawn: bool  # whether any weight may be as its initializer drew it
+    parts: dict[str, Any]  # a digest for each part of it
+
 
 SETTINGS = {"model", "optimizer", "loss", "arguments", "callbacks"}
 # What may differ where a script has loaded its own weights, and where it has loaded its whole model.
@@ -51,7 +72,7 @@ class Choice:
 def choose(call: Call, candidates: Sequence[Candidate], trails: set[str], has_line: Callable[[int], bool]) -> Choice:
     """`trails` names the calls during which the model had the weights that it has now."""
     near = [one for one in candidates if _same_lines(one.call, call, has_line)]
-    fitting = []
+    fitting: list[tuple[int, Candidate, bool]] = []
     for one in near:
         if "parts" not in one.call:
             if _fits_without_parts(one, call, near):
@@ -151,7 +172,7 @@ def _take(one: Candidate, call: Call, own: bool) -> Choice:
     if own and not _is_edited(one, call):
         changed -= _WITH_OWN_MODEL
     edited = _is_edited(one, call) or (one.by_user and bool(changed & {*SETTINGS, "epochs"}))
-    known = {**call, "id": one.call.get("id", call["id"]), "initial_epoch": one.call["initial_epoch"]}
+    known: Call = {**call, "id": one.call.get("id", call["id"]), "initial_epoch": one.call["initial_epoch"]}
     if not edited:
         known["epochs"] = one.call["epochs"] or 0
     if "parts" in one.call:  # the call keeps the start that it really had

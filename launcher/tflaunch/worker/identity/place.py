@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
-from tflaunch.worker.core.patching import PACKAGE, is_user_file
+from tflaunch.worker.core.frames import PACKAGE, is_user_file
 
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _THEIR_FRAMES = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")

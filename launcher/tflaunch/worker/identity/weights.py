@@ -2,47 +2,40 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import weakref
 import zlib
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import tensorflow as tf
 
-from tflaunch.worker.checkpoint import snapshot
-from tflaunch.worker.core.patching import wrap
-from tflaunch.worker.core.runtime import run
+from tflaunch.worker.core.runtime import per_run, run
+from tflaunch.worker.core.variables import backing
 from tflaunch.worker.identity.description import checksum, digest
 
 _SAMPLE = 1024  # values of a variable
 _MARKED = 8  # variables
 
-_open: weakref.WeakSet[Trail] = weakref.WeakSet()
+_open: Callable[[], weakref.WeakSet[Trail]] = per_run(weakref.WeakSet)
 
 
-def install() -> None:
-    from keras.src import backend  # a tf-keras script need not load it
-
-    wrap(backend.Variable, "_initialize", _note_first_value)
-
-
-def _note_first_value(original: Any, self: Any, value: Any) -> None:
+def note_first_value(original: Any, self: Any, value: Any) -> None:
     original(self, value)
     if tf.executing_eagerly() and callable(value):
         self._tflaunch_drawn = _sample(self)
 
 
 def _sample(variable: Any) -> int:
-    flat = snapshot.backing(variable).read_value()._numpy().reshape(-1)
+    flat = backing(variable).read_value()._numpy().reshape(-1)
     return zlib.crc32(flat[:: flat.size // _SAMPLE | 1].tobytes())
 
 
 def describe(variables: list[Any], trained: set[int]) -> tuple[dict[str, str], bool]:
     """Digests of all values, and of those that are not as their initializer drew them. And whether any may be."""
-    values = [checksum(snapshot.backing(variable).read_value()) for variable in variables]
+    values = [checksum(backing(variable).read_value()) for variable in variables]
     drawn = [getattr(variable, "_tflaunch_drawn", None) == _sample(variable) for variable in variables]
     given = [(id(v) in trained, value) for v, value, fresh in zip(variables, values, drawn, strict=True) if not fresh]
     parts = {
@@ -56,7 +49,7 @@ def describe(variables: list[Any], trained: set[int]) -> tuple[dict[str, str], b
 
 def mark(variables: list[Any]) -> str:
     """Quick to take, and different after each step."""
-    floats = [variable for variable in variables if snapshot.backing(variable).dtype.is_floating]
+    floats = [variable for variable in variables if backing(variable).dtype.is_floating]
     return digest([_sample(variable) for variable in floats[:: -(len(floats) // _MARKED | 1)]])
 
 
@@ -70,7 +63,7 @@ class Trail:
     def __init__(self, call: str, start: str, variables: Any) -> None:
         """`variables()` gives those of the call, which may be built later."""
         self._call, self._variables, self._marks = call, variables, {start}
-        _open.add(self)
+        _open().add(self)
 
     def note(self) -> None:
         if (found := mark(self._variables())) not in self._marks:
@@ -79,22 +72,22 @@ class Trail:
                 os.write(_trail_file(), f"{found} {self._call}\n".encode())
 
     def close(self) -> None:
-        _open.discard(self)
+        _open().discard(self)
 
 
 def note_save() -> None:
     """The script saves a model, perhaps in mid-epoch or with its averages swapped in."""
-    for trail in list(_open):
+    for trail in list(_open()):
         trail.note()
 
 
-@functools.cache
+@per_run
 def _trail_file() -> int:
     path = run.paths.internal / f"trail-{run.attempt}-{run.rank}"
     return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
 
 
-@functools.cache
+@per_run
 def trails() -> dict[str, list[str]]:
     """For each mark of an earlier attempt, the calls that left it."""
     found = defaultdict(list)

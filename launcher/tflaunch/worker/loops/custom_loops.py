@@ -7,78 +7,79 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 
 from tflaunch.worker.core import collectives, side_effects, strategy
-from tflaunch.worker.core.patching import wrap
-from tflaunch.worker.core.runtime import run
-
-_steps: weakref.WeakSet[Any] = weakref.WeakSet()  # the tf.functions that call strategy.run
-_runs = 0
-reports_itself = False  # set by `tracking`, whose loops count their own steps
+from tflaunch.worker.core.runtime import per_run, run
 
 
-def install() -> None:
-    wrap(strategy.Strategy, "run", _run)
-    wrap(Function, "__call__", _call)
-    wrap(strategy.Strategy, "experimental_distribute_dataset", _distribute_dataset)
-    wrap(strategy.Strategy, "distribute_datasets_from_function", _distribute_from_function)
+@dataclass
+class _Seen:
+    runs: int = 0  # calls of strategy.run
+    steps: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)  # the tf.functions that make one
+    counts_itself: bool = False
+
+
+_seen = per_run(_Seen)
+
+
+def leave_counting_to_script() -> None:
+    """From now on a loop tells of its own steps, as through `tflaunch.progress`."""
+    _seen().counts_itself = True
+
+
+def counts_itself() -> bool:
+    return _seen().counts_itself
 
 
 def in_use() -> bool:
-    return _runs > 0
+    return _seen().runs > 0
 
 
 def note_unsaved(what: str) -> None:
-    if not reports_itself:
+    if not counts_itself():
         run.notice(
             f"a loop over {what} gets no automatic checkpoints, so a failure restarts it from its beginning. "
             "tflaunch.track and tflaunch.progress add them"
         )
 
 
-def after_on_batch() -> None:
-    run.reporter.enter("loop")
-    if reports_itself:
-        run.reporter.step -= 1
-
-
 def _after_step() -> None:
-    run.reporter.enter("loop")
-    if not reports_itself:
-        run.reporter.stepped()
+    run.progress.enter("loop")
+    if not counts_itself():
+        run.progress.stepped()
 
 
-def _run(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
-    global _runs
-    _runs += 1
+def run_replicas(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+    _seen().runs += 1
     note_unsaved("strategy.run")
     if not tf.executing_eagerly():
         return original(self, *args, **kwargs)
-    with run.reporter.waiting("function"):
+    with run.progress.waiting("function"):
         result = original(self, *args, **kwargs)
     _after_step()
     return result
 
 
-def _call(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+def call_function(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
     if threading.current_thread() is not threading.main_thread() or not tf.executing_eagerly():
         return original(self, *args, **kwargs)
-    runs = _runs
-    with run.reporter.waiting("function"):
+    seen = _seen()
+    runs = seen.runs
+    with run.progress.waiting("function"):
         result = original(self, *args, **kwargs)
-    if _runs != runs:
-        _steps.add(self)
-    if self in _steps:
+    if seen.runs != runs:
+        seen.steps.add(self)
+    if self in seen.steps:
         _after_step()
     return result
 
 
 def join(gradients: list[Any]) -> list[Any]:
-    """For an optimizer's update outside `fit`. The script has scaled its loss, so the workers' gradients add up."""
+    """Join gradients outside `fit`. The script has scaled its loss, so the workers' gradients add up."""
     replica = tf.distribute.get_replica_context()
     if run.world == 1:
         if not in_use():
@@ -95,7 +96,7 @@ def join(gradients: list[Any]) -> list[Any]:
 
 
 def save_together(write: Callable[[str], object], filepath: Any) -> None:
-    """For a save that reads distributed variables, so that every worker has to run it."""
+    """Run a save on every worker, as one must that reads distributed variables, and keep one copy."""
     path = side_effects.local_path(filepath)
     if not path or run.world == 1:
         write(filepath)
@@ -110,13 +111,13 @@ def save_together(write: Callable[[str], object], filepath: Any) -> None:
         collectives.meet("the end of a save")
 
 
-def _distribute_dataset(original: Any, self: Any, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+def distribute_dataset(original: Any, self: Any, dataset: Any, *args: Any, **kwargs: Any) -> Any:
     distributed = original(self, dataset, *args, **kwargs)
     distributed._tflaunch_origin = (dataset, False)
     return distributed
 
 
-def _distribute_from_function(original: Any, self: Any, dataset_fn: Any, *args: Any, **kwargs: Any) -> Any:
+def distribute_from_function(original: Any, self: Any, dataset_fn: Any, *args: Any, **kwargs: Any) -> Any:
     made = []
 
     def make(context: Any) -> Any:

@@ -11,17 +11,20 @@ from typing import Any
 
 import keras
 
-from tflaunch.worker.checkpoint import artifacts, clock_paths, saver, snapshot
-from tflaunch.worker.checkpoint.catalog import Saved, catalog
+from tflaunch.worker.checkpoint import clock_paths, finite
+from tflaunch.worker.checkpoint.artifacts import artifacts
+from tflaunch.worker.checkpoint.catalog import catalog
+from tflaunch.worker.checkpoint.content import FitContent, Saved
+from tflaunch.worker.checkpoint.saver import saver
 from tflaunch.worker.checks import guard
 from tflaunch.worker.core import collectives
-from tflaunch.worker.core.patching import call_site
-from tflaunch.worker.core.runtime import run
-from tflaunch.worker.core.values import numbers
+from tflaunch.worker.core.frames import call_site, is_from_keras
+from tflaunch.worker.core.generators import random_state, set_random_state
+from tflaunch.worker.core.private import overwrite
+from tflaunch.worker.core.runtime import per_run, run
 from tflaunch.worker.identity import agreement, call
-from tflaunch.worker.identity.weights import Trail
-from tflaunch.worker.loops.resume import FitState
-from tflaunch.worker.loops.stepping import Stepper, model_state
+from tflaunch.worker.loops.fit_state import FitState, Origin
+from tflaunch.worker.loops.stepping import model_state, stepper_of
 from tflaunch.worker.step import inputs
 from tflaunch.worker.step.feed import Source
 
@@ -30,12 +33,12 @@ INPUT_BOUND_AFTER = 5.0  # seconds of waiting
 _HOOKS = ("on_epoch_begin", "on_train_batch_end", "on_test_begin", "on_test_batch_end", "on_epoch_end", "on_train_end")
 _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 
-_fits: list[Fit] = []
+_fits: Callable[[], list[Fit]] = per_run(list)  # those in progress, outermost first
 _thread = threading.local()
 
 
 def active() -> Fit | None:
-    return _fits[-1] if _fits else None
+    return _fits()[-1] if _fits() else None
 
 
 @contextmanager
@@ -54,51 +57,69 @@ def attach(iterator: Any) -> None:
 
 
 class Fit:
+    """Runs Keras's `fit`, and acts wherever that calls its callbacks."""
+
     def __init__(self, model: Any, arguments: dict[str, Any]) -> None:
-        self.model, self.arguments = model, arguments
-        self.number = -1  # stays so for a fit inside another's callback, which gets no checkpoints of its own
-        self.saved: Saved | None = None
-        self.callbacks: Any = None
-        self.logs: Any = {}
-        self.thread = threading.get_ident()
-        self.sources: list[Source] = []  # for training, then for validation
+        self.model, self._arguments, self._thread = model, arguments, threading.get_ident()
+        self._origin: Origin | None = None  # stays so inside another fit's callback, where it gets no checkpoints
+        self._callbacks: Any = None
+        self._sources: list[Source] = []  # for training, then for validation
         self._own: list[bool] = []
-        self._trail: Trail | None = None
         self._has_batch_hooks = self._saves_first_step = False
         self._began_at = 0.0
 
+    @property
+    def number(self) -> int:
+        return self._origin.claim.number if self._origin else -1
+
+    @property
+    def saved(self) -> Saved[FitContent] | None:
+        return self._origin.claim.saved if self._origin else None
+
+    @property
+    def has_begun(self) -> bool:
+        return self._callbacks is not None
+
+    @property
+    def logs(self) -> Any:
+        """Those of the last step, which an earlier attempt may have taken."""
+        return self._state.logs
+
     def run(self, original: Any) -> Any:
-        if _fits and _fits[-1].thread != self.thread:
+        if _fits() and _fits()[-1]._thread != self._thread:
             run.refuse("two threads call fit at once, and workers could not keep them in step. Fit one model at a time")
-        with run.reporter.doing("prepare"):
+        with run.progress.doing("prepare"):
             self._prepare()
-            unsaved, initial_epoch = run.reporter.has_unsaved_steps, self.model._initial_epoch
-            _fits.append(self)
+            initial_epoch = self.model._initial_epoch
+            _fits().append(self)
             try:
-                with feeding(lambda iterator: self.sources.append(Source(iterator, own=self._own[bool(self.sources)]))):
-                    history = original(self.model, **self.arguments)
+                with feeding(self._add_source):
+                    history = original(self.model, **self._arguments)
             finally:
-                _fits.pop()
-                if self._trail:
-                    self._trail.close()
-                run.reporter.has_unsaved_steps = unsaved
-                saver.saver().wait()
+                _fits().pop()
+                if self._origin:
+                    self._origin.claim.trail.close()
+                run.progress.release_stops(self)
+                saver().wait()
                 if self.saved:
                     self.model._initial_epoch = initial_epoch
                 for name in _HOOKS:
-                    vars(self.callbacks or self).pop(name, None)
-            artifacts.hand_out()
+                    vars(self._callbacks or self).pop(name, None)
+            artifacts().hand_out()
             return history
+
+    def _add_source(self, iterator: Any) -> None:
+        self._sources.append(Source(iterator, own=self._own[bool(self._sources)]))
 
     def _subject(self) -> call.Subject:
         """The call as the script made it. A shard is known by the whole that it was taken from."""
-        x, own = inputs.resolve(self.arguments["x"], may_shard=False)
-        validation, _ = inputs.resolve(self.arguments["validation_data"], may_shard=False)
-        given = {**self.arguments, "x": x, "validation_data": validation}
+        x, own = inputs.resolve(self._arguments["x"], may_shard=False)
+        validation, _ = inputs.resolve(self._arguments["validation_data"], may_shard=False)
+        given = {**self._arguments, "x": x, "validation_data": validation}
         return call.Subject("fit", {"model": self.model}, given, own_data=own)
 
     def _prepare(self) -> None:
-        arguments, subject = self.arguments, self._subject()
+        arguments, subject = self._arguments, self._subject()
         data = guard.fingerprint_data(arguments["x"], arguments["y"], arguments["sample_weight"])
         arguments["x"], own = inputs.resolve(arguments["x"], may_shard=True)
         arguments["validation_data"], own_validation = inputs.resolve(arguments["validation_data"], may_shard=True)
@@ -106,35 +127,30 @@ class Fit:
         self._data_fingerprints = collectives.meet(f"fit ({call_site()})", None if own else data)
         if run.world > 1 and not run.settings.training.guard:
             run.notice("--no-guard: nothing checks that the workers have the same data, settings and weights")
-        if _fits:
+        if _fits():
             agreement.compare(subject, call.settings(subject), {"epochs": arguments["epochs"]})
-            return
-        self.first_random = snapshot.random_state()
-        claim = catalog().claim(subject, self._data_fingerprints[run.rank])
-        self.number, self.call, self.saved, self._trail = claim.number, claim.call, claim.saved, claim.trail
-        # The checkpoint knows better than the script's own resume logic.
-        arguments.update({key: self.call[key] for key in ("initial_epoch", "epochs")})
-        if self.saved and "first_random" in self.saved.content and (run.is_chief or not self._own[0]):
-            # Work that the script has skipped drew nothing, and Keras is about to draw the order of the rows.
-            self.first_random = self.saved.get("first_random")
-            snapshot.set_random_state(self.first_random)
-        self._saves_first_step = claim.saves_first_step
-        callbacks = keras.tree.flatten(getattr(arguments["callbacks"], "callbacks", arguments["callbacks"]) or [])
-        self.paths = clock_paths.settle(self.number, callbacks, self.saved.content["paths"] if self.saved else None)
-        logs = [log.filename for log in callbacks if isinstance(log, keras.callbacks.CSVLogger) and log.append]
-        artifacts.begin_fit(self.number, self.saved, logs)
+        else:
+            self._origin = self._find_origin(subject)
 
-    @property
-    def stepper(self) -> Stepper:
-        function = self.model.train_function
-        if not hasattr(function, "stepper"):
-            run.refuse("the model has its own train_function, which cannot be shared out. Override train_step instead")
-        return function.stepper
+    def _find_origin(self, subject: call.Subject) -> Origin:
+        arguments, first_random = self._arguments, random_state()
+        claim = catalog().claim(subject, FitContent, self._data_fingerprints[run.rank])
+        saved, self._saves_first_step = claim.saved, claim.saves_first_step
+        # The checkpoint knows better than the script's own resume logic.
+        arguments.update(initial_epoch=claim.call["initial_epoch"], epochs=claim.call["epochs"])
+        if saved and saved.content.first_random and (run.is_chief or not self._own[0]):
+            # Work that the script has skipped drew nothing, and Keras is about to draw the order of the rows.
+            set_random_state(first_random := saved.unpack(saved.content.first_random))
+        callbacks = keras.tree.flatten(getattr(arguments["callbacks"], "callbacks", arguments["callbacks"]) or [])
+        paths = clock_paths.settle(claim.number, callbacks, saved.content.paths if saved else None)
+        logs = [log.filename for log in callbacks if isinstance(log, keras.callbacks.CSVLogger) and log.append]
+        artifacts().begin_fit(claim.number, saved, logs)
+        return Origin(claim, first_random, paths)
 
     # Keras's callback list calls these. Each runs the script's callbacks through `theirs`.
 
     def begin(self, callbacks: Any, theirs: Callable[[], None]) -> None:
-        self.callbacks, source = callbacks, self.sources[0]
+        self._callbacks, source = callbacks, self._sources[0]
         if source.is_arrays or source.traits.races:  # other datasets are compared batch by batch
             guard.compare_data(self._data_fingerprints)
         if source.traits.races:
@@ -143,45 +159,46 @@ class Fit:
                 "used once, but the result, also after a recovery, is only statistically equal to that of one process"
             )
         # Keras runs some hooks in a pool of threads, which would race with a checkpoint.
-        callbacks._async_train = callbacks._async_test = False
+        overwrite(callbacks, _async_train=False, _async_test=False)
         for name in _HOOKS:
             setattr(callbacks, name, partial(getattr(self, "_" + name), getattr(callbacks, name)))
-        own_hooks = any(_is_users(getattr(callback, name)) for callback in callbacks.callbacks for name in _BATCH_HOOKS)
-        self.stepper.needs_aligning = True
-        self.state = FitState(self)
-        with run.reporter.doing("callback"):
+        own_hooks = not all(is_from_keras(getattr(one, name)) for one in callbacks.callbacks for name in _BATCH_HOOKS)
+        stepper_of(self.model).begin_fit()
+        self._state = FitState(self.model, self._arguments, self._sources)
+        with run.progress.doing("callback"):
             theirs()
         self._has_batch_hooks = any(collectives.share(own_hooks))
-        saver.saver().begin(self.number, lambda packer: {"variables": packer.variables(model_state(self.model))})
-        self.state.begin()
+        saver().begin(
+            self.number, lambda packer: finite.census(packer.variables(model_state(self.model)), packer.arrays)
+        )
+        self._state.begin(callbacks.callbacks, self.saved)
         self._began_at = time.monotonic()
 
     def _on_epoch_begin(self, theirs: Any, epoch: int, logs: Any = None) -> None:
-        source, epochs = self.sources[0], self.arguments["epochs"]
-        run.reporter.enter("callback")
+        source, epochs = self._sources[0], self._arguments["epochs"]
+        run.progress.enter("callback")
         theirs(epoch, logs)
-        self.state.begin_epoch(epoch)
+        self._state.begin_epoch(epoch)
         per_epoch = source.iterator.steps_per_epoch or source.length
-        left = per_epoch and per_epoch * (epochs - epoch) - self.state.batches
-        run.reporter.plan = {"epoch": epoch + 1, "epochs": epochs, "total_steps": left and run.reporter.step + left}
-        run.reporter.has_unsaved_steps = True
-        run.reporter.enter("train")
+        left = per_epoch and per_epoch * (epochs - epoch) - self._state.batches
+        run.progress.expect({"epoch": epoch + 1, "epochs": epochs, "total_steps": left and run.progress.step + left})
+        run.progress.hold_stops(self)
+        run.progress.enter("train")
 
     def _on_train_batch_end(self, theirs: Any, batch: int, logs: Any = None) -> None:
-        self.logs, self.state.batches = logs, batch + 1
         if self._has_batch_hooks:
             self._note_weights()
         theirs(batch, logs)
         if self._has_batch_hooks and run.world > 1:
             began = time.monotonic()
             self._agree("the end of a batch")
-            self.stepper.waited_since = time.monotonic() - began
-        self.state.cut_short = bool(self.model.stop_training)
-        self._checkpoint(self.stepper.votes, epoch_end=False)
+            stepper_of(self.model).note_wait(time.monotonic() - began)
+        self._state.end_batch(batch, logs)
+        self._checkpoint(stepper_of(self.model).votes, epoch_end=False)
 
     def _on_test_begin(self, theirs: Any, logs: Any = None) -> None:
-        run.reporter.enter("callback")
-        self.state.begin_validation()
+        run.progress.enter("callback")
+        self._state.begin_validation()
         theirs(logs)
 
     def _on_test_batch_end(self, theirs: Any, batch: int, logs: Any = None) -> None:
@@ -191,61 +208,51 @@ class Fit:
             self._checkpoint(stepper.votes, epoch_end=False)
 
     def _on_epoch_end(self, theirs: Any, epoch: int, logs: Any = None) -> None:
-        run.reporter.enter("callback")
+        run.progress.enter("callback")
         self._note_weights()
         theirs(epoch, logs)
         votes = self._agree(f"the end of epoch {epoch + 1}")
-        self.state.end_epoch(logs)
+        self._state.end_epoch(logs)
         if run.is_chief:
-            run.reporter.logs = None
-            run.reporter.send("epoch", fit=self.number, epoch=epoch + 1, step=run.reporter.step, metrics=numbers(logs))
+            run.progress.show(None)
+            run.reporter.send_epoch(self.number, epoch + 1, logs)
             self._note_slow_input()
         self._checkpoint(votes, epoch_end=True)
 
     def _on_train_end(self, theirs: Any, logs: Any = None) -> None:
-        run.reporter.enter("prepare")
-        if not self.state.was_finished:
+        run.progress.enter("prepare")
+        if not self._state.was_finished:
             guard.compare_weights(model_state(self.model)["weights"])
             self._note_weights()
-            if self._can_save():
+            if self._origin:
                 # Waited for: the script may act on the result, and must not then be taken back to before it.
-                saver.saver().save(self.number, self.state.capture, end=True, wait=True)
+                saver().save(self.number, partial(self._state.capture, self._origin), self.logs, end=True, wait=True)
         collectives.meet("the end of fit")
-        run.reporter.has_unsaved_steps = len(_fits) > 1
-        run.reporter.enter("script")  # a final export may take any time
-        theirs(logs=logs or self.state.epoch_logs)
+        run.progress.release_stops(self)
+        run.progress.enter("script")  # a final export may take any time
+        theirs(logs=logs or self._state.epoch_logs)
 
     def _note_weights(self) -> None:
-        if self._trail:
-            self._trail.note()
+        if self._origin:
+            self._origin.claim.trail.note()
 
     def _agree(self, occasion: str) -> list[int]:
-        """A callback may stop training on one worker alone, by the clock for example."""
-        answers = collectives.meet(occasion, [bool(self.model.stop_training), saver.stop_vote()])
+        """Stop all workers if a callback has stopped one, as by the clock. Returns their votes on leaving."""
+        answers = collectives.meet(occasion, [bool(self.model.stop_training), run.reporter.vote])
         if any(stop for stop, _ in answers) and not self.model.stop_training:
             self.model.stop_training = True
         return [vote for _, vote in answers]
 
     def _checkpoint(self, votes: list[int], *, epoch_end: bool) -> None:
-        if self.model.stop_training or self.number < 0:
-            return  # the end of the fit follows
-        is_first, self._saves_first_step = self._saves_first_step, False
-        if (is_first or any(votes) or saver.saver().is_due(epoch_end=epoch_end)) and self._can_save():
-            saver.saver().save(self.number, self.state.capture, wait=is_first)
-        if any(votes):
-            saver.leave(votes)
-
-    def _can_save(self) -> bool:
-        return saver.is_sound(self.logs) and self.number >= 0
+        if self._origin and not self.model.stop_training:  # or the end of the fit follows
+            is_first, self._saves_first_step = self._saves_first_step, False
+            capture = partial(self._state.capture, self._origin)
+            saver().pause(self.number, capture, self.logs, votes, epoch_end=epoch_end, at_once=is_first)
 
     def _note_slow_input(self) -> None:
-        source, spent = self.sources[0], time.monotonic() - self._began_at
+        source, spent = self._sources[0], time.monotonic() - self._began_at
         if source.seconds_waited > max(INPUT_BOUND_AFTER, INPUT_BOUND * spent):
             fix = "Try prefetch, cache or num_parallel_calls"
             if not source.own and run.world > 1:
                 fix = "Every worker reads all of it: with --input shard each reads only its part of a tf.data pipeline"
             run.notice(f"input is the bottleneck: training waits for it more than {INPUT_BOUND:.0%} of the time. {fix}")
-
-
-def _is_users(hook: Any) -> bool:
-    return not str(getattr(hook, "__module__", "")).startswith("keras.")

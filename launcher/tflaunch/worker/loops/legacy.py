@@ -9,9 +9,7 @@ import tensorflow as tf
 import tf_keras
 
 from tflaunch.worker.core import strategy
-from tflaunch.worker.core.patching import wrap
 from tflaunch.worker.core.runtime import run
-from tflaunch.worker.core.values import numbers
 from tflaunch.worker.identity.call import Subject
 from tflaunch.worker.loops import custom_loops
 from tflaunch.worker.loops.tracking import Loop
@@ -19,32 +17,22 @@ from tflaunch.worker.loops.tracking import Loop
 _scopes: list[Any] = []  # a scope that is collected leaves the strategy
 
 
-def install() -> None:
-    for cls in (tf_keras.layers.Layer, tf_keras.optimizers.Optimizer, tf_keras.optimizers.legacy.Optimizer):
-        wrap(cls, "__init__", _in_scope)
-    wrap(tf_keras.Model, "__new__", _in_scope)
-    tf_keras.Model.__new__ = staticmethod(tf_keras.Model.__new__)
-    wrap(tf_keras.Model, "fit", _fit)
-    for name in ("save", "save_weights"):
-        wrap(tf_keras.Model, name, _save)
-
-
-def _in_scope(original: Any, *args: Any, **kwargs: Any) -> Any:
-    """Entered for good, and again after `clear_session` has dropped it."""
+def in_scope(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Enter the strategy's scope for good, and again after `clear_session` has dropped it."""
     if tf.executing_eagerly() and not tf.compat.v1.get_default_graph()._distribution_strategy_stack:
         _scopes.append(strategy.connected().scope())
         _scopes[-1].__enter__()
     return original(*args, **kwargs)
 
 
-def _save(original: Any, self: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
-    if run.reporter.has_unsaved_steps:  # inside fit, ModelCheckpoint gives each worker a path of its own
+def save(original: Any, self: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
+    if run.progress.has_unsaved_steps:  # inside fit, ModelCheckpoint gives each worker a path of its own
         original(self, filepath, *args, **kwargs)
     else:
         custom_loops.save_together(lambda target: original(self, target, *args, **kwargs), filepath)
 
 
-def _fit(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+def fit(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
     run.notice(
         "this script uses tf-keras, which is not exact: uneven batches, sample weights and BatchNormalization differ "
         "from one process, and a recovery resumes at the start of an epoch. Keras 3 is exact"
@@ -56,15 +44,15 @@ def _fit(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
     history = tf_keras.callbacks.History()
     if loop.saved:
         finished = loop.saved.position.end and not loop.saved.edited
-        arguments["initial_epoch"] = max(arguments["epochs"] if finished else 0, loop.saved.content["count"])
+        arguments["initial_epoch"] = max(arguments["epochs"] if finished else 0, loop.saved.content.count)
         if not self.built:
             _build_from(self, arguments["x"])
-    arguments["callbacks"] = [*tf.nest.flatten(arguments["callbacks"] or []), history, _Follower(loop, history)]
+    arguments["callbacks"] = [*tf.nest.flatten(arguments["callbacks"] or []), history, _LoopCallback(loop, history)]
     try:
-        with run.reporter.doing("prepare"):
+        with run.progress.doing("prepare"):
             original(*bound.args, **bound.kwargs)
     finally:
-        run.reporter.has_unsaved_steps = False
+        run.progress.release_stops(loop)
     self.history = history
     return history
 
@@ -76,7 +64,7 @@ def _build_from(model: Any, data: Any) -> None:
         model(tf.nest.map_structure(lambda array: tf.convert_to_tensor(array[:1]), data))
 
 
-class _Follower(tf_keras.callbacks.Callback):
+class _LoopCallback(tf_keras.callbacks.Callback):
     def __init__(self, loop: Loop, history: Any) -> None:
         super().__init__()
         self._loop, self._history = loop, history
@@ -94,25 +82,22 @@ class _Follower(tf_keras.callbacks.Callback):
         )
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        run.reporter.plan = {"epoch": epoch + 1, "epochs": self.params["epochs"]}
+        run.progress.expect({"epoch": epoch + 1, "epochs": self.params["epochs"]})
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        run.reporter.stepped(logs)
-        run.reporter.enter("callback")
+        run.progress.stepped(logs)
+        run.progress.enter("callback")
 
     def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
-        run.reporter.enter("callback")
+        run.progress.enter("callback")
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._loop.count = epoch + 1
-        run.reporter.has_unsaved_steps = True
+        run.progress.hold_stops(self._loop)
         if run.is_chief:
-            run.reporter.send(
-                "epoch", fit=self._loop.number, epoch=epoch + 1, step=run.reporter.step, metrics=numbers(logs)
-            )
-        self._loop.pause(logs, epoch_end=True)
+            run.reporter.send_epoch(self._loop.number, epoch + 1, logs)
+        self._loop.pause(epoch + 1, logs, epoch_end=True)
 
     def on_train_end(self, logs: Any = None) -> None:
         saved = self._loop.saved
-        if not (saved and saved.position.end and saved.position.step == run.reporter.step):
-            self._loop.pause(logs, epoch_end=True, end=True)
+        if not (saved and saved.position.end and saved.position.step == run.progress.step):
+            self._loop.end(logs)

@@ -10,15 +10,15 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tflaunch.worker.checkpoint import saver, snapshot
-from tflaunch.worker.checks import gradient_check, guard
+from tflaunch.worker.checks import gradient_check, guard, probe
 from tflaunch.worker.core.runtime import run
-from tflaunch.worker.patches import exact
+from tflaunch.worker.core.variables import distinct
+from tflaunch.worker.core.versions import release
 from tflaunch.worker.step import batches
-from tflaunch.worker.step.cut import DrawPlan
+from tflaunch.worker.step.cut import CutPlan
 from tflaunch.worker.step.feed import Batch, Feed
 from tflaunch.worker.step.pipelines import Traits
-from tflaunch.worker.step.step import Step
+from tflaunch.worker.step.step import Ballot, Step
 
 
 def optimizers(model: Any) -> list[Any]:
@@ -28,23 +28,29 @@ def optimizers(model: Any) -> list[Any]:
 
 def model_state(model: Any) -> dict[str, list[Any]]:
     held = [variable for optimizer in optimizers(model) for variable in optimizer.variables]
-    return snapshot.distinct({"weights": model.variables, "optimizer": held})
+    return distinct({"weights": model.variables, "optimizer": held})
 
 
 class Stepper:
-    """One per compiled `train_step` or `test_step`."""
+    """Runs the steps of one compiled `train_step` or `test_step`, with all that goes on around them."""
 
     def __init__(self, step: Step) -> None:
         self.step = step
-        self.needs_aligning = True
+        self._needs_aligning = True
         self.votes = [0]
-        self.waited_since = 0.0  # for peers, since the last step
-        self.last_fingerprint: list[int] | None = None
+        self._waited_since = 0.0  # for peers, since the last step
+        self.last_fingerprint: guard.Fingerprint | None = None
         self._rewinds = True  # whether no thread of the input draws from the global generators
+
+    def begin_fit(self) -> None:
+        self._needs_aligning = True
+
+    def note_wait(self, seconds: float) -> None:
+        self._waited_since = seconds
 
     def specs(self, feed: Feed) -> Any:
         """The dataset's shapes, where Keras would trace on those and not on each batch's. Per-output losses show it."""
-        on_dataset = self.step.model.steps_per_execution > 1 or exact.release(keras.__version__) < (3, 16)
+        on_dataset = self.step.model.steps_per_execution > 1 or release(keras.__version__) < (3, 16)
         return tf.nest.flatten(feed.source.dataset.element_spec) if on_dataset and not feed.source.own else None
 
     def run_from(self, feed: Feed) -> Any:
@@ -53,7 +59,7 @@ class Stepper:
         for number in range(self.step.model.steps_per_execution):
             try:
                 # Filling a shuffle buffer can take long.
-                with run.reporter.doing("prepare") if feed.taken == 0 else nullcontext():
+                with run.progress.doing("prepare") if feed.taken == 0 else nullcontext():
                     batch = feed.take()
             except StopIteration:
                 if number == 0:
@@ -62,15 +68,18 @@ class Stepper:
             logs = self.run(batch, feed.source.traits, feed, specs)
         return logs
 
-    def run(self, batch: Batch, traits: Traits, feed: Feed | None = None, specs: Any = None) -> Any:
+    def run(
+        self, batch: Batch, traits: Traits, feed: Feed | None = None, specs: Any = None, *, counts: bool = True
+    ) -> Any:
+        """One step. It `counts` unless the script counts its own."""
         step, checks = self.step, self.step.trains and run.world > 1
         self._rewinds = not traits.runs_python
         if step.trains:
-            due = checks and (self.needs_aligning or step.count in gradient_check.AT_STEPS)
+            due = checks and (self._needs_aligning or step.count in gradient_check.AT_STEPS)
         else:
             due = run.world > 1 and feed is not None and feed.taken == 1 and self._follow_training()
         prepares = due or step.count == 0 or not step.is_traced(batch)
-        with run.reporter.doing("prepare") if prepares else nullcontext():
+        with run.progress.doing("prepare") if prepares else nullcontext():
             if due:
                 self._check(batch) if step.trains else self._check_validation(batch)
             guarded = run.settings.training.guard and not batch.counts
@@ -78,21 +87,23 @@ class Stepper:
             self.last_fingerprint = guard.fingerprint_batch(batch, traits) if guarded else None
             if feed:
                 feed.read_during_step()
-            logs, ballots = step.run(batch, [*(self.last_fingerprint or (0, 0)), saver.stop_vote()], specs)
+            ballot = Ballot(*(self.last_fingerprint or guard.Fingerprint()), run.reporter.vote)
+            with probe.recording(step, batch) if step.trains and run.is_verifying else nullcontext():
+                logs, ballots = step.run(batch, ballot, specs)
             if feed:
                 feed.settle()
         guard.compare_batches(ballots)
-        self.votes = [ballot[2] for ballot in ballots]
+        self.votes = [ballot.vote for ballot in ballots]
         if not step.trains:
-            run.reporter.tick()
+            run.progress.tick()
             return logs
         if prepares or not feed:
-            run.reporter.stepped(logs)
+            run.progress.stepped(logs, counts=counts)
         else:
-            waited = step.waited and step.waited + self.waited_since
-            run.reporter.stepped(logs, sum(batch.counts) if batch.counts else batch.rows, waited)
+            waited = step.waited and step.waited + self._waited_since
+            run.progress.stepped(logs, sum(batch.counts) if batch.counts else batch.rows, waited)
         if checks and (step.count == 1 or step.count % guard.WEIGHTS_EVERY == 0):
-            with run.reporter.doing("prepare"):
+            with run.progress.doing("prepare"):
                 guard.compare_weights(model_state(step.model)["weights"])
         return logs
 
@@ -113,9 +124,9 @@ class Stepper:
     def _check(self, batch: Batch) -> None:
         step, model, wanted = self.step, self.step.model, gradient_check.is_wanted()
         if step.count == 0:  # a checkpoint's plan may be that of a script before an edit
-            step.plan = DrawPlan(step.plan.in_blocks, step.plan.fixed)
-        if self.needs_aligning:
-            self.needs_aligning = False
+            step.plan = CutPlan(step.plan.in_blocks, step.plan.fixed)
+        if self._needs_aligning:
+            self._needs_aligning = False
             _refuse_stateful_layers(model)
             if step.count == 0 and not all(layer.built for layer in model._flatten_layers()):
                 gradient_check.build(step, batch, rewind=self._rewinds)
@@ -137,7 +148,7 @@ class Stepper:
     def _follow_training(self) -> bool:
         """Take the plan that is kept with the training's, and so in its checkpoints. True if a check is due."""
         if self._training is not self:
-            self.step.plan = DrawPlan(**self._training.step.plan.validation)
+            self.step.plan = CutPlan(**self._training.step.plan.validation)
         plan = self.step.plan
         return not plan.uncut and plan.checks < self._checks_passed() and gradient_check.is_wanted()
 
@@ -149,6 +160,13 @@ class Stepper:
             step.model.reset_metrics()  # the pass has just begun, and a metric may keep state outside its variables
         if training is not self:
             training.step.plan.validation = asdict(step.plan)
+
+
+def stepper_of(model: Any) -> Stepper:
+    """The one behind the model's present train function. A callback may make a new one."""
+    if not hasattr(model.train_function, "stepper"):
+        run.refuse("the model has its own train_function, which cannot be shared out. Override train_step instead")
+    return model.train_function.stepper
 
 
 def _refuse_stateful_layers(model: Any) -> None:

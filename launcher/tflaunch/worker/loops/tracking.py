@@ -2,84 +2,96 @@
 
 from __future__ import annotations
 
+from collections import deque
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tflaunch.worker.checkpoint import artifacts, saver, snapshot
-from tflaunch.worker.checkpoint.callback_state import put_back
+from tflaunch.worker.checkpoint.artifacts import artifacts
 from tflaunch.worker.checkpoint.catalog import catalog
+from tflaunch.worker.checkpoint.content import LoopContent
+from tflaunch.worker.checkpoint.restoring import assign, put_back
+from tflaunch.worker.checkpoint.saver import saver
 from tflaunch.worker.core import collectives
-from tflaunch.worker.core.patching import call_site
-from tflaunch.worker.core.runtime import run
+from tflaunch.worker.core.frames import call_site
+from tflaunch.worker.core.generators import is_generator, random_state, set_random_state
+from tflaunch.worker.core.packing import NotPlain, Packer
+from tflaunch.worker.core.runtime import per_run, run
 from tflaunch.worker.core.values import scalars
+from tflaunch.worker.core.variables import distinct, is_variable
 from tflaunch.worker.identity.call import Subject
 from tflaunch.worker.loops import custom_loops
 
 
 class Loop:
+    """A loop whose whole state is in some objects that the script names."""
+
     def __init__(self, subject: Subject) -> None:
-        custom_loops.reports_itself = True
-        self.objects, self.count = dict[str, Any](), 0
+        custom_loops.leave_counting_to_script()
+        self._objects, self.count = dict[str, Any](), 0
         collectives.meet(f"a tracked loop ({call_site()})")
-        claim = catalog().claim(subject)
-        self.number, self.call, self.saved, self._trail = claim.number, claim.call, claim.saved, claim.trail
-        self._is_first = claim.saves_first_step
-        artifacts.begin_fit(self.number, self.saved)
+        self._claim = catalog().claim(subject, LoopContent)
+        self.number, self.saved, self._is_first = self._claim.number, self._claim.saved, self._claim.saves_first_step
+        artifacts().begin_fit(self.number, self.saved)
 
     def restore(self, objects: dict[str, Any]) -> None:
-        self.objects = objects
+        """Follow these objects, and give them the checkpoint's values if there is one."""
+        self._objects = objects
         groups = self._groups()
-        saver.saver().begin(self.number, self._capture)
+        saver().begin(self.number, lambda packer: self._capture(packer).census(packer.arrays))
         if saved := self.saved:
-            snapshot.assign(saved.content["variables"], groups, saved.arrays)
-            for name, value in saved.get("plain").items():
+            assign(saved.content.variables, groups, saved.arrays)
+            for name, value in saved.unpack(saved.content.plain).items():
                 put_back(objects, name, value)
-            snapshot.set_random_state(saved.get("random"))
-            self.count, run.reporter.step = saved.content["count"], saved.position.step
-            saver.saver().resumed(saved.position.step)
-            if run.is_chief:
-                run.reporter.send("resumed", step=saved.position.step, finished=saved.position.end)
+            set_random_state(saved.unpack(saved.content.random))
+            self.count = saved.content.count
+            saver().resumed(saved.position.step, finished=saved.position.end)
+
+    def pause(self, count: int, logs: Any, *, epoch_end: bool) -> None:
+        """Checkpoint or stop, if that is due. All workers pass here, where the objects describe the loop whole."""
+        self.count, votes = count, self._meet()
+        is_first, self._is_first = self._is_first, False
+        saver().pause(self.number, self._capture, logs, votes, epoch_end=epoch_end, at_once=is_first)
+
+    def end(self, logs: Any) -> None:
+        votes = self._meet()
+        saver().save(self.number, self._capture, logs, end=True, wait=True)
+        if any(votes):
+            saver().leave(votes)
+
+    def _meet(self) -> list[int]:
+        self._claim.trail.note()
+        return collectives.meet("a point of a tracked loop", run.reporter.vote)
 
     def _groups(self) -> dict[str, list[Any]]:
-        return snapshot.distinct(
-            {name: _variables(name, value) for name, value in self.objects.items() if not _is_plain(value)}
+        return distinct(
+            {name: _variables(name, value) for name, value in self._objects.items() if not _is_plain(value)}
         )
 
-    def _capture(self, packer: snapshot.Packer) -> dict[str, Any]:
+    def _capture(self, packer: Packer) -> LoopContent:
         try:
-            plain = packer.value({name: value for name, value in self.objects.items() if _is_plain(value)})
-        except snapshot.NotPlain:
+            plain = packer.value({name: value for name, value in self._objects.items() if _is_plain(value)})
+        except NotPlain:
             run.refuse("a list or dict given to tflaunch.track holds something other than numbers, text and arrays")
         # A loop may well change a large array in place, which the packer does not expect.
         packer.arrays = [np.array(array) if isinstance(array, np.ndarray) else array for array in packer.arrays]
-        content = {
-            "call": self.call,
-            "count": self.count,
-            "plain": plain,
-            "reports": [name for name, value in self.objects.items() if hasattr(value, "update_state")],
-            "variables": packer.variables(self._groups()),
-        }
-        return {**content, "random": packer.value(snapshot.random_state())}
-
-    def pause(self, logs: Any, *, epoch_end: bool, end: bool = False) -> None:
-        """A point that all workers pass, at which the tracked objects describe the loop whole."""
-        self._trail.note()
-        votes = collectives.meet("a point of a tracked loop", saver.stop_vote())
-        is_first, self._is_first = self._is_first, False
-        if (is_first or end or any(votes) or saver.saver().is_due(epoch_end=epoch_end)) and saver.is_sound(logs):
-            saver.saver().save(self.number, self._capture, end=end, wait=is_first or end)
-        if any(votes):
-            saver.leave(votes)
+        return LoopContent(
+            call=self._claim.call,
+            count=self.count,
+            plain=plain,
+            reports=[name for name, value in self._objects.items() if hasattr(value, "update_state")],
+            variables=packer.variables(self._groups()),
+            random=packer.value(random_state()),
+        )
 
 
 def _is_plain(value: Any) -> bool:
-    return type(value) in (list, dict) or snapshot.is_generator(value)
+    return type(value) in (list, dict) or is_generator(value)
 
 
 def _variables(name: str, value: Any) -> list[Any]:
-    if snapshot.is_variable(value):
+    if is_variable(value):
         return [value]
     if isinstance(value, tf.random.Generator):
         return [value.state]
@@ -90,31 +102,30 @@ def _variables(name: str, value: Any) -> list[Any]:
     )
 
 
-_loop: Loop | None = None
+_latest = per_run(lambda: deque[Loop](maxlen=1))
 
 
 def track(objects: dict[str, Any]) -> int:
-    global _loop
     models = [value for value in objects.values() if getattr(value, "trainable_variables", None)]
     for name, value in objects.items():
         if hasattr(value, "apply_gradients") and not getattr(value, "built", getattr(value, "_built", True)):
             if len(models) != 1:
                 raise ValueError(f"tflaunch.track needs the variables of {name}: call {name}.build(variables) first")
             value.build(models[0].trainable_variables)
-    _loop = Loop(Subject("loop", objects, own_data=run.settings.training.input == "own"))
-    _loop.restore(objects)
-    return _loop.count
+    _latest().append(loop := Loop(Subject("loop", objects, own_data=run.settings.training.input == "own")))
+    loop.restore(objects)
+    return loop.count
 
 
 def progress(metrics: dict[str, Any]) -> None:
-    custom_loops.reports_itself = True
+    custom_loops.leave_counting_to_script()
     logs = scalars(metrics)  # here and now: reading a distributed variable takes every worker
-    run.reporter.stepped(logs)
-    run.reporter.enter("loop")
-    if _loop:
-        _loop.count += 1
-        run.reporter.has_tracked_loop = True
-        # A stop that is agreed on here must wait for its checkpoint, however long that takes.
-        outer, run.reporter.has_unsaved_steps = run.reporter.has_unsaved_steps, True
-        _loop.pause(logs, epoch_end=False)
-        run.reporter.has_unsaved_steps = outer
+    run.progress.stepped(logs)
+    run.progress.enter("loop")
+    for loop in _latest():
+        run.progress.delay_stops()
+        run.progress.hold_stops(
+            loop
+        )  # one that is agreed on here must wait for its checkpoint, however long that takes
+        loop.pause(loop.count + 1, logs, epoch_end=False)
+        run.progress.release_stops(loop)

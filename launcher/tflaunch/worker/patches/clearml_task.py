@@ -5,11 +5,15 @@ from __future__ import annotations
 import inspect
 import itertools
 import signal
-import sys
 import threading
-from typing import Any
+from typing import Any, Literal
 
-from tflaunch.worker.core.patching import after_import, wrap
+import clearml
+from clearml.config import running_remotely
+from clearml.utilities.seed import make_deterministic
+
+from tflaunch.wire import reports
+from tflaunch.worker.checkpoint.saver import senders
 from tflaunch.worker.core.runtime import run
 
 SEND_TIME = 5.0
@@ -49,31 +53,13 @@ def _connected(kwargs: dict[str, Any]) -> Any:
     return next(kwargs[key] for key in ("mutable", "configuration", "enumeration") if key in kwargs)
 
 
-def install() -> None:
-    after_import("clearml", _patch)
+def role() -> Literal["reports", "pretends"] | None:
+    """None under ClearML's own agent, which has made the one task. All workers must read their parameters from that."""
+    return None if running_remotely() else "reports" if run.is_chief and not run.is_verifying else "pretends"
 
 
-def _patch() -> None:
-    import clearml
-    from clearml.config import running_remotely
-
-    if running_remotely():  # its own agent has made the one task, and all workers must read their parameters from it
-        return
-    init = clearml.Task.init
-    if run.is_chief and not run.settings.training.probe:
-        clearml.Task.init = staticmethod(lambda *args, **kwargs: _init(init, *args, **kwargs))
-        wrap(clearml.Task, "_auto_generate", _offline_id)
-        return
-    clearml.Task.init = staticmethod(_stand_in)
-    clearml.Task.current_task = staticmethod(lambda: _current)
-    clearml.OutputModel.__new__ = staticmethod(lambda *args, **kwargs: StandIn())
-
-
-def _stand_in(*args: Any, **kwargs: Any) -> StandIn:
+def stand_in(*args: Any, **kwargs: Any) -> StandIn:
     global _current
-    import clearml
-    from clearml.utilities.seed import make_deterministic
-
     # `Task.init` seeds Python, NumPy and TensorFlow, and the workers must go on drawing alike.
     if _current is None and (seed := clearml.Task._random_seed) is not None:
         make_deterministic(seed)
@@ -83,15 +69,17 @@ def _stand_in(*args: Any, **kwargs: Any) -> StandIn:
     return _current
 
 
+def current_stand_in() -> StandIn | None:
+    return _current
+
+
 def _close_stand_in() -> None:
     global _current
     _current = None
 
 
-def _init(original: Any, *args: Any, **kwargs: Any) -> Any:
+def init(original: Any, *args: Any, **kwargs: Any) -> Any:
     global _continued
-    import clearml
-
     if clearml.Task.current_task() or not run.reporter.is_worker:
         return original(*args, **kwargs)
     name = f"clearml-{next(_numbers)}"
@@ -110,21 +98,21 @@ def _init(original: Any, *args: Any, **kwargs: Any) -> Any:
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, ours)  # ClearML's handler would leave without a checkpoint
     if isinstance(task.id, str):  # without credentials, ClearML can be told to give a stand-in of its own
-        run.reporter.send("tracker", name=name, id=task.id)
-        run.senders[:] = [_send_reports]
+        run.reporter.send(reports.Tracker(type="tracker", name=name, id=task.id))
+        senders().add(_send_reports)
     return task
 
 
-def _offline_id(original: Any, self: Any, *args: Any, **kwargs: Any) -> str:
-    """Offline, a task cannot be looked up. Under its old id it appends to its old folder."""
+def offline_id(original: Any, self: Any, *args: Any, **kwargs: Any) -> str:
+    """Under its old id, an offline task appends to its old folder."""
     made = original(self, *args, **kwargs)
     return _continued if _continued and self.is_offline() else str(made)
 
 
 def _send_reports() -> None:
-    """What a checkpoint covers is not reported again. A server that is down must not hold the checkpoint up."""
+    """Flush the task for a limited time, since a server that is down must not hold a checkpoint up."""
     global _sender
-    if (task := sys.modules["clearml"].Task.current_task()) and not (_sender and _sender.is_alive()):
+    if (task := clearml.Task.current_task()) and not (_sender and _sender.is_alive()):
         _sender = threading.Thread(target=task.flush, kwargs={"wait_for_uploads": True}, daemon=True)
         _sender.start()
         _sender.join(SEND_TIME)

@@ -8,51 +8,18 @@ from __future__ import annotations
 
 import inspect
 import os
-import shutil
-import sys
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tflaunch.worker.core.patching import after_import, caller, is_user_file, wrap
+from tflaunch.worker.core.frames import caller, is_user_file
 from tflaunch.worker.core.runtime import run
+from tflaunch.worker.core.side_effects import local_path, stand_in
 
-_began = 0.0
+_STAMP_LAG = 0.05  # seconds: files are stamped by a coarser clock
 _thread = threading.local()
-
-
-def install() -> None:
-    global _began
-    _began = time.time() - 0.05  # files are stamped by a coarser clock
-    # Before Python 3.11, pathlib keeps its own references to the functions of `os`.
-    for owner, names in {
-        os: ("remove", "unlink", "rmdir", "truncate"),
-        shutil: ("rmtree",),
-        Path: ("unlink", "rmdir"),
-    }.items():
-        for name in names:
-            _guard(owner, name, 1)
-    for owner, names in {os: ("rename", "replace"), shutil: ("move",), Path: ("rename", "replace")}.items():
-        for name in names:
-            _guard(owner, name, 2)
-    for owner, name in ((os, "mkdir"), (os, "makedirs"), (Path, "mkdir")):
-        wrap(owner, name, _make_folder)
-    after_import("tensorflow", _guard_tensorflow)
-
-
-def _guard_tensorflow() -> None:
-    """All of `tf.io.gfile` ends in these."""
-    native = sys.modules["tensorflow.python.lib.io.file_io"]._pywrap_file_io
-    for name, count in {"DeleteFile": 1, "DeleteRecursively": 1, "RenameFile": 2}.items():
-        _guard(native, name, count)
-
-
-def _guard(owner: Any, name: str, count: int) -> None:
-    wrap(owner, name, partial(_destroy, count))
 
 
 def _paths(function: Any, count: int, args: Any, kwargs: Any) -> list[Path]:
@@ -61,7 +28,8 @@ def _paths(function: Any, count: int, args: Any, kwargs: Any) -> list[Path]:
     return [Path(os.fsdecode(path)) for path in given[:count] if not isinstance(path, int)]
 
 
-def _destroy(count: int, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+def destroy(count: int, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """For a function that destroys its first `count` arguments."""
     if getattr(_thread, "is_allowed", False):
         return original(*args, **kwargs)
     paths = _paths(original, count, args, kwargs)
@@ -84,7 +52,7 @@ def _may_go(paths: list[Path]) -> bool:
         len(paths) == 1 or os.path.lexists(paths[1])
     ):
         return False
-    return all(changed >= _began for path in paths for changed in _change_times(path))
+    return all(changed >= run.began - _STAMP_LAG for path in paths for changed in _change_times(path))
 
 
 def _change_times(path: Path) -> Iterator[float]:
@@ -93,8 +61,23 @@ def _change_times(path: Path) -> Iterator[float]:
             yield inner.lstat().st_ctime
 
 
-def _make_folder(original: Any, /, *args: Any, **kwargs: Any) -> None:
+def make_folder(original: Any, /, *args: Any, **kwargs: Any) -> None:
     """The script believes that it has cleared its output folder away."""
     is_users = is_user_file(caller("pathlib").f_code.co_filename)
     if not (is_users and os.path.lexists(_paths(original, 1, args, kwargs)[0])):
         original(*args, **kwargs)
+
+
+def log_nowhere(original: Any, self: Any, filename: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, os.devnull, *args, **kwargs)
+
+
+def back_up_aside(original: Any, self: Any, backup_dir: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, stand_in(backup_dir), *args, **kwargs)
+
+
+def load(position: int, original: Any, *args: Any, **kwargs: Any) -> Any:
+    """For a function that reads its argument at `position`, which this trial may have written aside."""
+    if len(args) > position and (path := local_path(args[position])) and os.path.exists(stand_in(path)):
+        args = (*args[:position], stand_in(path), *args[position + 1 :])
+    return original(*args, **kwargs)

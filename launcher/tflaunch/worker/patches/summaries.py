@@ -10,21 +10,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from tflaunch.worker.checkpoint import artifacts
+from tflaunch.worker.checkpoint.artifacts import artifacts
 from tflaunch.worker.core import side_effects
-from tflaunch.worker.core.patching import wrap_tensorflow
 from tflaunch.worker.core.runtime import run
 
 _writers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def install() -> None:
-    wrap_tensorflow("summary", "create_file_writer", _create_writer)
-    run.flushers.append(_flush)
-
-
-def _create_writer(original: Any, logdir: Any = None, *args: Any, **kwargs: Any) -> Any:
-    if not run.is_chief:
+def create_writer(original: Any, logdir: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if not run.is_chief or run.is_verifying:
         return tf.summary.create_noop_writer()
     folder = side_effects.local_path(logdir)
     if not folder:
@@ -33,9 +27,10 @@ def _create_writer(original: Any, logdir: Any = None, *args: Any, **kwargs: Any)
     before = set(glob.glob(pattern))
     writer = original(logdir, *args, **kwargs)
     _writers.add(writer)
-    artifacts.announce(os.path.dirname(folder) if os.path.basename(folder) in ("train", "validation") else folder)
+    artifacts().flushers.add(_flush)
+    artifacts().announce(os.path.dirname(folder) if os.path.basename(folder) in ("train", "validation") else folder)
     for path in set(glob.glob(pattern)) - before:
-        artifacts.track(path, "events")
+        artifacts().track(path, "events")
     return writer
 
 

@@ -16,7 +16,7 @@ def seconds(size: int, repeats: int) -> float:
     own, times = tf.fill([size], float(run.rank + 1)), []
     for _ in range(repeats + 1):
         began = time.perf_counter()
-        with run.reporter.waiting("peers"):
+        with run.progress.waiting("peers"):
             total = collectives.add_up(own)[-1].numpy()
         times.append(time.perf_counter() - began)
         if total != run.world * (run.world + 1) / 2:

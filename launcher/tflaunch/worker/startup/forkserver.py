@@ -14,7 +14,7 @@ from contextlib import suppress
 
 from tflaunch import orphans
 from tflaunch.wire.protocol import Message, encode
-from tflaunch.worker.startup import warm
+from tflaunch.worker.startup import bootstrap, warm
 
 _PR_SET_PDEATHSIG = 1
 _CAUGHT = (signal.SIGCHLD, signal.SIGTERM)  # the workers would die with the server, before their checkpoint
@@ -117,8 +117,6 @@ def _become_worker(request: Message, fds: list[int], server: int, setup: Message
     os.environ.update({**request["defaults"], **os.environ, **request["env"]})
     if setup["raw"]:
         os.execv(sys.executable, [sys.executable, "--", *setup["argv"]])
-    from tflaunch.worker.startup import bootstrap
-
     if not preload or not preload.suits(setup["argv"][0]):
-        warm.start_cold(fds[1], setup["argv"], dict(os.environ), os.getcwd())
-    bootstrap.run(fds[1], setup["argv"], preload)
+        bootstrap.start_cold(fds[1], setup["argv"], dict(os.environ), os.getcwd())
+    bootstrap.start(fds[1], setup["argv"], preload)

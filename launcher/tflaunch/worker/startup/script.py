@@ -1,40 +1,21 @@
-"""Running the script as `python SCRIPT` would, and reporting how it ends."""
+"""Running the script as `python SCRIPT` would, to the end of its threads and exit hooks."""
 
 from __future__ import annotations
 
+import atexit
 import builtins
 import os
 import sys
 import threading
-import traceback
 import types
 from importlib.machinery import SourceFileLoader
-from typing import Any, NoReturn
 
-from tflaunch.wire.protocol import is_peer_error
 from tflaunch.worker.core import sources
-from tflaunch.worker.core.patching import PACKAGE, wrap
+from tflaunch.worker.core.failures import report_exception, report_exit
 from tflaunch.worker.core.runtime import run
-from tflaunch.worker.core.values import words
-
-MAX_CAUSE = 400
-USAGE_ERROR = 2  # as argparse exits
-_TRAINING = {f"tflaunch.worker.loops.{name}" for name in ("fitting", "stepping", "legacy", "tracking")}
-_TRAINING.add("tflaunch.worker.core.collectives")
 
 
-def install() -> None:
-    wrap(threading, "excepthook", _on_thread_error)
-
-
-def _on_thread_error(original: Any, args: Any) -> None:
-    """Python goes on when a thread raises. But one that was training leaves the weights half done, and its peers waiting."""
-    error = args.exc_value
-    if run.reporter.is_worker and isinstance(error, Exception) and not threading.current_thread().daemon:
-        modules = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(args.exc_traceback)}
-        if modules & _TRAINING or is_peer_error(words(error)):
-            _report_exception(error)
-    original(args)
+LONG_WAIT = 10.0
 
 
 def execute(argv: list[str]) -> None:
@@ -52,40 +33,30 @@ def execute(argv: list[str]) -> None:
         if not run.reporter.is_worker:
             raise
         if not isinstance(error, SystemExit):
-            _report_exception(error)
+            report_exception(error)
         elif error.code is not None and not (isinstance(error.code, int) and error.code == 0):
-            _report_exit(error.code)
+            report_exit(error.code)
+
+    if run.reporter.is_worker:
+        _finish()
 
 
-def _report_exit(code: object) -> NoReturn:
-    if isinstance(code, int):
-        run.reporter.fail("exit", f"the script exited with code {words(code)}", retry=code != USAGE_ERROR)
-    run.reporter.fail("exit", f"the script exited: {words(code)}", retry=True)
+def _finish() -> None:
+    """The script has returned. What follows is the start of Python's own shutdown, which then finds it done."""
+    reminder = threading.Timer(LONG_WAIT, _remind)
+    reminder.daemon = True
+    reminder.start()
+    threading._shutdown()  # type: ignore[attr-defined]  # also joins the pools of concurrent.futures
+    atexit._run_exitfuncs()  # and these the children of multiprocessing
+    reminder.cancel()
+    run.reporter.finish()
 
 
-def _report_exception(error: BaseException) -> NoReturn:
-    report = traceback.TracebackException.from_exception(error)
-    # Our wrappers are noise, unless the error arose in one.
-    report.stack[:] = [frame for frame in report.stack[:-1] if not frame.filename.startswith(PACKAGE)] + report.stack[
-        -1:
-    ]
-    detail = "".join(report.format()).rstrip()
-    cause = f"{type(error).__name__}: {_first_line(error)}".rstrip(": ")[:MAX_CAUSE]
-    if isinstance(error, ImportError):
-        cause += (
-            f". The workers run under {sys.executable}. Install it there, or name another interpreter with --python"
-        )
-    from_tensorflow = type(error).__module__.startswith("tensorflow")
-    victim = (
-        from_tensorflow
-        and run.world > 1
-        and (is_peer_error(words(error)) or type(error).__name__ == "UnavailableError")
+def _remind() -> None:
+    names = [thread.name for thread in threading.enumerate() if thread.is_alive() and not thread.daemon]
+    awaited = next((f"its thread {name}" for name in names if name != threading.main_thread().name), "an exit hook")
+    run.notice(
+        f"the script is past its last line and waits for {awaited}, as it would under `python`. "
+        "`tflaunch down` stops the run",
+        "info",
     )
-    run.reporter.fail("exception", cause, detail, victim=victim, retry=not isinstance(error, ImportError | SyntaxError))
-
-
-def _first_line(error: BaseException) -> str:
-    lines = [line.strip() for line in words(error).splitlines() if line.strip()]
-    if lines and lines[0].startswith("Graph execution error"):  # the cause follows a stack
-        lines = [line for line in lines[1:] if not line.startswith(("Detected at node", "File ", "<stack traces"))]
-    return lines[0] if lines else ""

@@ -1,23 +1,21 @@
-"""Importing TensorFlow ahead of the script, and starting again cold where that would change what the script does."""
+"""Importing TensorFlow ahead of the script, and knowing where that would change what the script does."""
 
 from __future__ import annotations
 
 import ast
-import builtins
 import gc
 import importlib
 import os
 import pkgutil
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
 
-BOOT = Path(__file__).parents[1].with_name("boot.py")
-FRAMEWORKS = ("tensorflow", "keras", "tf_keras")
+from tflaunch.worker.core.frames import FRAMEWORKS
+from tflaunch.worker.patches import registry
 
 _READ_AT_IMPORT = (
     "TF_",
@@ -55,20 +53,6 @@ class Preload:
         folder = os.path.dirname(os.path.realpath(script))
         return not any(module.name in sys.modules for module in pkgutil.iter_modules([folder]))
 
-    def watch_first_import(self, on_mismatch: Callable[[dict[str, str]], None]) -> None:
-        original = builtins.__import__
-
-        def checked_import(name: str, *args: Any, **kwargs: Any) -> Any:
-            importer = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
-            if name.partition(".")[0] in FRAMEWORKS and importer not in (*FRAMEWORKS, "tflaunch"):
-                builtins.__import__ = original
-                if (wanted := import_env(os.environ)) != self.env:
-                    on_mismatch(wanted)
-                os.environ.update({**self.added, **os.environ})
-            return original(name, *args, **kwargs)
-
-        builtins.__import__ = checked_import
-
 
 def preload(script: str, known_env: dict[str, str] | None) -> Preload | None:
     """None where forking would not be safe, or the import fails: a cold worker then reports that."""
@@ -94,8 +78,8 @@ def preload(script: str, known_env: dict[str, str] | None) -> Preload | None:
             if word in source:
                 with suppress(ImportError):
                     importlib.import_module(module)
-        for module in ("startup.bootstrap", "patches.calls", "patches.summaries", "patches.writers"):
-            importlib.import_module(f"tflaunch.worker.{module}")
+        for package in ("tensorflow", "keras"):
+            registry.table(package)
         # Any op starts thread pools, which a child would inherit without their threads.
         if context.context()._initialized or threading.active_count() > 1 or keras.backend.backend() != "tensorflow":
             return None
@@ -124,11 +108,3 @@ def _copy_literal_settings(source: str) -> None:
                 case ast.Expr(ast.Call(function, [ast.Constant(str(key)), ast.Constant(str(value))])):
                     if ast.unparse(function).endswith("environ.setdefault"):
                         os.environ.setdefault(key, value)
-
-
-def start_cold(agent_fd: int, argv: list[str], env: dict[str, str], folder: str) -> NoReturn:
-    os.chdir(folder)
-    os.set_inheritable(agent_fd, True)
-    os.execve(
-        sys.executable, [sys.executable, str(BOOT), "tflaunch.worker.startup.bootstrap", str(agent_fd), *argv], env
-    )

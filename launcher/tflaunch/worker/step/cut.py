@@ -24,7 +24,7 @@ _thread = threading.local()
 
 
 @dataclass
-class DrawPlan:
+class CutPlan:
     """What the gradient check has learned about a step. Checkpoints hold it, so each field needs a default."""
 
     in_blocks: bool = False  # whether a draw for k times the rows is k batches end to end, or k values for each row
@@ -62,17 +62,38 @@ class Rehearsal:
     updated: list[Any] = field(default_factory=list)  # the optimizers' variables
 
 
+@dataclass
+class Notes:
+    """What the corrections remember during one step. Each field has one writer, named first."""
+
+    # batch_norm: by their ids, the variables that each worker sets from its own rows, to be averaged after the step
+    local_state: dict[int, Any] = field(default_factory=dict)
+    joined: set[int] = field(default_factory=set)  # gradients: the ids of the variables whose gradients are global
+    gradients_of: list[int] = field(default_factory=list)  # lookups: a table's id for each gradient taken of it
+    in_compiled_loss: bool = False  # losses: whether the loss given to `compile` is being computed
+    needs_all_rows: bool = False  # losses: whether the loss just computed reduces the batch itself
+    whole_loss: bool = False  # losses: whether a loss has been computed on all workers' rows
+    agreed: list[Tensor] = field(default_factory=list)  # metrics: the logs that are already the same on all workers
+    must_retrace: bool = False  # metrics: whether a metric has made variables in this trace
+
+
 def share_of_rows(count: Any, rows: Any) -> Any:
     """A worker's weight. A batch rarely divides evenly, and 1/N would give the rows of a short part more say."""
     return count / rows
 
 
 class Cut:
-    """Sizes are ints where the trace knows the batch size, and tensors otherwise."""
+    """Which of a batch's `rows` are this worker's, and the ways to join its results with the others'.
 
-    def __init__(self, rows: Any, start: Any, count: Any, plan: DrawPlan, *, same_batch: bool) -> None:
+    Sizes are ints where the trace knows the batch size, and tensors otherwise.
+    """
+
+    def __init__(
+        self, rows: Any, start: Any, count: Any, plan: CutPlan, *, same_batch: bool, already_cut: bool = False
+    ) -> None:
         self.rows, self.count, self.plan = rows, count, plan
         self.same_batch = same_batch  # whether all workers cut from one batch, so that their shapes agree
+        self.already_cut = already_cut  # whether the batch holds only this worker's rows
         # A worker without rows takes one at weight 0. An empty batch would give NaN, or crash.
         known = isinstance(count, int)
         self.size = max(count, 1) if known else tf.maximum(count, 1)
@@ -80,16 +101,14 @@ class Cut:
         self.weight = tf.cast(share_of_rows(count, rows), tf.float32) * tf.cast(count > 0, tf.float32)
         self.inverse = tf.math.divide_no_nan(1.0, self.weight)
         self.graph = collectives.current_graph()
-        self.already_cut = False  # whether the batch holds only this worker's rows
-        self.may_defer_update = False
-        self.must_retrace = False
         self.model: Any = None  # whose step it is
-        self.notes: dict[str, Any] = {}  # for the corrections' own use during this step
-        self.agreed: list[Tensor] = []  # logs that are already the same on all workers
+        self.is_stock = False  # whether that is Keras's own step
+        self.updates: list[Callable[[], object]] | None = None  # for the end of the step, if they may wait until then
+        self.notes = Notes()
         self._pending: list[tuple[Sequence[Tensor], Callable[[list[Tensor]], object]]] = []
 
     @classmethod
-    def evenly(cls, rows: Any, plan: DrawPlan, *, same_batch: bool = True) -> Cut:
+    def evenly(cls, rows: Any, plan: CutPlan, *, same_batch: bool = True) -> Cut:
         if plan.uncut:
             return cls._uncut(rows, plan)
         each, extra = rows // run.world, rows % run.world
@@ -99,8 +118,11 @@ class Cut:
             start, count = run.rank * each + tf.minimum(run.rank, extra), each + tf.cast(run.rank < extra, tf.int32)
         return cls(rows, start, count, plan, same_batch=same_batch)
 
+    def begin_step(self, model: Any, *, is_stock: bool, defers_updates: bool) -> None:
+        self.model, self.is_stock, self.updates = model, is_stock, [] if defers_updates else None
+
     @classmethod
-    def _uncut(cls, rows: Any, plan: DrawPlan) -> Cut:
+    def _uncut(cls, rows: Any, plan: CutPlan) -> Cut:
         """All run every row, and only the chief's count. So they agree even where augmentation or rounding differ."""
         cut = cls(rows, 0 * rows, rows * int(run.is_chief), plan, same_batch=True)
         cut.size, cut.weight, cut.inverse = rows, tf.constant(float(run.is_chief)), tf.constant(1.0)
@@ -108,10 +130,11 @@ class Cut:
 
     @property
     def at_top_level(self) -> bool:
-        """Tensors from a nested function or branch cannot wait for the end of the step."""
+        """Whether this is no nested function or branch, whose tensors cannot wait for the end of the step."""
         return self.graph is collectives.current_graph()
 
     def weighted(self, value: Tensor) -> Tensor:
+        """This worker's part of the average over workers."""
         wide = tf.cast(value, tf.float64 if value.dtype == tf.float64 or not value.dtype.is_floating else tf.float32)
         return tf.math.multiply_no_nan(wide, tf.cast(self.weight, wide.dtype))
 
@@ -167,7 +190,7 @@ class Cut:
         return tf.ensure_shape(joined, [None, *own.shape[1:]])
 
     def add_up_later(self, tensors: Sequence[Tensor], then: Callable[[list[Tensor]], object]) -> None:
-        """A small exchange costs as much as a large one, so all that can wait travels together."""
+        """Give `then` the sums at the next `flush`. A small exchange costs as much as a large one."""
         self._pending.append((tensors, then))
         if not self.at_top_level:
             self._exchange([self._pending.pop()])

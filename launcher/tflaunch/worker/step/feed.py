@@ -16,6 +16,7 @@ import optree
 import tensorflow as tf
 
 from tflaunch.worker.core import collectives
+from tflaunch.worker.core.private import overwrite
 from tflaunch.worker.core.runtime import run
 from tflaunch.worker.step import pipelines
 from tflaunch.worker.step.cut import count_rows, take_rows
@@ -25,6 +26,8 @@ _END = object()
 
 @dataclass
 class Batch:
+    """The tensors of one batch, flattened."""
+
     leaves: list[Any]
     structure: Any
     is_last: bool = False
@@ -84,16 +87,21 @@ class Source:
         self.length: int | None = None if self.own else iterator.data_adapter.num_batches
         self.seconds_waited = 0.0
         self.read_through = False
-        iterator._get_iterator = lambda: self
+        overwrite(iterator, _get_iterator=lambda: self)
         if self.own:  # an epoch lasts until the longest part ends
-            iterator.data_adapter = _Unsized(iterator.data_adapter)
-            iterator._num_batches = None
+            overwrite(iterator, data_adapter=_Unsized(iterator.data_adapter), _num_batches=None)
+
+    def begin_pass(self) -> None:
+        if self.own:
+            overwrite(self.iterator, _num_batches=None)  # shards may differ in length from epoch to epoch
 
     def __iter__(self) -> Feed:
         return Feed(self)
 
 
 class _Unsized:
+    """A data adapter that does not tell its length."""
+
     num_batches = None
 
     def __init__(self, adapter: Any) -> None:

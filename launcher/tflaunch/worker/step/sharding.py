@@ -3,52 +3,31 @@
 from __future__ import annotations
 
 import inspect
-from functools import partial
 from typing import Any
 
 import tensorflow as tf
 
-from tflaunch.worker.core.patching import wrap
 from tflaunch.worker.core.runtime import run
 from tflaunch.worker.step import pipelines
 
-_BATCHERS = ("batch", "padded_batch", "ragged_batch", "sparse_batch")
+BATCHERS = ("batch", "padded_batch", "ragged_batch", "sparse_batch")
 # Steps that give the same rows whether a shard is taken before or after them.
-_ROW_WISE = (
-    "map",
-    "filter",
-    "shuffle",
-    "prefetch",
-    "cache",
-    "repeat",
-    "with_options",
-    "flat_map",
-    "interleave",
-    "unbatch",
-)
-_READERS = (tf.data.TFRecordDataset, tf.data.TextLineDataset, tf.data.FixedLengthRecordDataset)
-
-
-def install() -> None:
-    """A dataset does not keep the call that made it, so note each one."""
-    for name in (*_BATCHERS, *_ROW_WISE):
-        wrap(tf.data.Dataset, name, partial(_note_step, name))
-    for reader in _READERS:
-        wrap(reader, "__init__", _note_reader)
+ROW_WISE: tuple[str, ...] = ("map", "filter", "shuffle", "prefetch", "cache", "repeat", "with_options")
+ROW_WISE += ("flat_map", "interleave", "unbatch")
 
 
 def _arguments(function: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     return dict(list(inspect.signature(function).bind(*args, **kwargs).arguments.items())[1:])
 
 
-def _note_step(name: str, original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
+def note_step(name: str, original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
     result = original(self, *args, **kwargs)
     if result is not self:
         result._tflaunch_step = (self, name, _arguments(original, (self, *args), kwargs))
     return result
 
 
-def _note_reader(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+def note_reader(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
     self._tflaunch_reader = _arguments(original, (self, *args), kwargs)
 
@@ -59,7 +38,7 @@ def shard(data: Any) -> Any | None:
     while hasattr(data, "_tflaunch_step"):
         data, name, arguments = data._tflaunch_step
         steps.insert(0, (name, dict(arguments)))
-    batchers = [index for index, (name, _) in enumerate(steps) if name in _BATCHERS]
+    batchers = [index for index, (name, _) in enumerate(steps) if name in BATCHERS]
     if len(batchers) != 1 or any(name == "unbatch" for name, _ in steps):
         return None
     size = int(steps[batchers[0]][1]["batch_size"])

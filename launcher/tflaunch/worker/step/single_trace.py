@@ -7,35 +7,38 @@ variables outside the trace. It must be built first: an unbuilt one would leave 
 from __future__ import annotations
 
 import pickle
+import threading
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
-import keras
 from keras.src import backend
 
-from tflaunch.worker.checkpoint import snapshot
 from tflaunch.worker.core import strategy
+from tflaunch.worker.core.frames import is_from_keras
+from tflaunch.worker.core.generators import random_state
 from tflaunch.worker.step import cut as cuts
+
+_thread = threading.local()
 
 
 def trace(model: Any, make: Callable[[], Any]) -> Any:
     optimizer = model.optimizer
     is_whole = all(layer.built for layer in model._flatten_layers()) and bool(model.trainable_weights)
-    if not is_whole or not type(optimizer).__module__.startswith("keras.") or optimizer.built:
+    if not is_whole or not is_from_keras(optimizer) or optimizer.built:
         return make()
     with cuts.in_step(None), backend.name_scope(optimizer.name, caller=optimizer):
         optimizer.build(model.trainable_weights)
     optimizer.built = True
-    add_variable, before = keras.metrics.Metric.add_variable, pickle.dumps(snapshot.random_state())
-
-    def add_outside(*args: Any, **kwargs: Any) -> Any:
-        with strategy.outside_trace():
-            return add_variable(*args, **kwargs)
-
-    keras.metrics.Metric.add_variable = add_outside
+    before, _thread.is_tracing = pickle.dumps(random_state()), True
     try:
         function = make()
     finally:
-        keras.metrics.Metric.add_variable = add_variable
+        _thread.is_tracing = False
     # One process keeps its second trace, with the seeds and values that this one drew.
-    return function if pickle.dumps(snapshot.random_state()) == before else make()
+    return function if pickle.dumps(random_state()) == before else make()
+
+
+def add_metric_variable(original: Any, *args: Any, **kwargs: Any) -> Any:
+    with strategy.outside_trace() if getattr(_thread, "is_tracing", False) else nullcontext():
+        return original(*args, **kwargs)

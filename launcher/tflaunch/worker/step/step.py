@@ -2,31 +2,56 @@
 
 from __future__ import annotations
 
+from dataclasses import asdict
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 import tensorflow as tf
 
-from tflaunch.worker.checkpoint import snapshot
 from tflaunch.worker.core import collectives
 from tflaunch.worker.core.collectives import Tensor
+from tflaunch.worker.core.frames import is_from_keras
 from tflaunch.worker.core.runtime import run
-from tflaunch.worker.patches.exact.random_draws import draws_statefully
+from tflaunch.worker.core.variables import backing
 from tflaunch.worker.step import cut as cuts
 from tflaunch.worker.step import single_trace
-from tflaunch.worker.step.cut import Cut, DrawPlan
+from tflaunch.worker.step.cut import Cut, CutPlan
 from tflaunch.worker.step.feed import Batch
 
 Shapes = list[list[int | None]]
 
-BALLOT = 3  # numbers that each worker sends with a step: two fingerprints of its batch, and its vote on stopping
+_STATEFUL_OPS = {"RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal"}
+_STATEFUL_OPS |= {"Multinomial", "RandomShuffle"}
+
+
+class Ballot(NamedTuple):
+    """What each worker sends along with a step: the fingerprints of its batch, and its vote on stopping."""
+
+    inputs: int
+    rest: int
+    vote: int
+
+
+BALLOT = len(Ballot._fields)
+
+
+class StepState(NamedTuple):
+    """What a checkpoint holds of a step."""
+
+    done: int
+    signatures: list[Shapes]
+    plan: dict[str, Any]  # the fields of a `CutPlan`
 
 
 class Step:
-    def __init__(self, model: Any, function: Any, *, trains: bool, is_stock: bool) -> None:
-        self.model, self.trains, self._function, self.is_stock = model, trains, function, is_stock
-        self.plan = DrawPlan()
+    """A model's step function, with its traces and the plan by which it is cut."""
+
+    def __init__(self, model: Any, function: Any) -> None:
+        self.model, self._function, self.trains = model, function, function == model.train_step
+        self.is_stock = is_from_keras(function) and is_from_keras(model.compute_metrics)
+        self.plan = CutPlan()
         self.count = 0
         # Keras traces the first shapes as they are, and relaxes them when others come. Constants fold differently in
         # each trace, so a resumed run has to pick the same one for the same batch.
@@ -36,6 +61,12 @@ class Step:
         self.waited: float | None = None  # seconds that the last step spent in exchanges
         self._by_batch: dict[Any, Any] = {}
         self._by_signature: dict[Any, Any] = {}
+
+    def state(self) -> StepState:
+        return StepState(self.count, list(self.signatures), asdict(self.plan))
+
+    def resume(self, state: StepState) -> None:
+        self.count, self.signatures, self.plan = state.done, state.signatures, CutPlan(**state.plan)
 
     def is_traced(self, batch: Batch) -> bool:
         return self.model.run_eagerly or self._key(batch) in self._by_batch
@@ -61,7 +92,7 @@ class Step:
             self._by_batch[key] = self._by_signature[name]
         return self._by_batch[key]
 
-    def run(self, batch: Batch, ballot: list[int], specs: Any = None) -> tuple[Any, Any]:
+    def run(self, batch: Batch, ballot: Ballot, specs: Any = None) -> tuple[Any, list[Ballot]]:
         """The step's logs, and every worker's ballot."""
         place = [sum(batch.counts), sum(batch.counts[: run.rank]), batch.counts[run.rank]] if batch.counts else []
         ballots = np.zeros((run.world, BALLOT), np.float32)
@@ -69,20 +100,20 @@ class Step:
         if self.model.run_eagerly:
             _require_rows(batch)
             cut = self._cut(batch.leaves, place)
-            with run.reporter.waiting("peers"):
+            with run.progress.waiting("peers"):
                 logs, tally = self.body(batch.structure, batch.leaves, cut, tf.constant(ballots))
         else:
             function = self.prepare(batch, specs)
             inputs = batch.leaves if batch.is_dense else tf.nest.flatten(batch.leaves, expand_composites=True)
             inputs = [*inputs, *(tf.constant(extra) for extra in (np.array(place, np.int32), ballots) if extra.size)]
-            with run.reporter.waiting("peers"):
+            with run.progress.waiting("peers"):
                 # An ordinary call checks the signature again, which takes a tenth of a small step.
                 logs, tally = function._call_flat(inputs, function.captured_inputs)
         self.count += 1
         if run.world == 1:
             return logs, [ballot]
         *ballots, self.waited = tally._numpy().tolist()
-        return logs, [list(map(int, ballots[start : start + BALLOT])) for start in range(0, len(ballots), BALLOT)]
+        return logs, [Ballot(*map(int, ballots[at : at + BALLOT])) for at in range(0, len(ballots), BALLOT)]
 
     def _key(self, batch: Batch) -> tuple[Any, ...]:
         plan = self.plan.uncut, repr(self.plan.lookups or [])
@@ -116,42 +147,50 @@ class Step:
             return tf.function(step, autograph=False, jit_compile=jit).get_concrete_function(specs, *extras)
 
         function = single_trace.trace(self.model, trace) if self.trains and self.is_stock else trace()
-        while made[-1] and made[-1].must_retrace:
+        while made[-1] and made[-1].notes.must_retrace:
             function = trace()
         # A variable's id ends in a count of those made before it.
-        self.captured = sorted(function.variables, key=lambda v: int(snapshot.backing(v)._unique_id.rpartition("_")[2]))
-        self.draws_statefully = draws_statefully(function)
+        self.captured = sorted(function.variables, key=lambda v: int(backing(v)._unique_id.rpartition("_")[2]))
+        self.draws_statefully = any(op.type in _STATEFUL_OPS for op in function.graph.get_operations())
         return function
 
     def _cut(self, leaves: list[Any], place: list[Any]) -> Cut | None:
         if run.world == 1:
             return None
         if place:
-            cut = Cut(place[0], place[1], place[2], self.plan, same_batch=False)
-            cut.already_cut = True
-            return cut
+            return Cut(place[0], place[1], place[2], self.plan, same_batch=False, already_cut=True)
         return Cut.evenly(cuts.count_rows(next(leaf for leaf in leaves if leaf.shape.rank)), self.plan)
 
     def body(self, structure: Any, leaves: list[Any], cut: Cut | None, ballots: Tensor) -> tuple[Any, Tensor]:
+        """The step itself, eagerly or in a trace. It gives the logs, and the ballots with the seconds spent waiting."""
         if not cut:
             with cuts.in_step(None):
                 return self._function(structure.unflatten(leaves)), ballots
         if not cut.already_cut:
             leaves = [cuts.take_rows(leaf, cut.start, cut.size) for leaf in leaves]
-        cut.model = self.model
-        # Keras's own step does not read the weights again, so its update can wait for the metrics to travel too.
-        cut.may_defer_update = self.is_stock
+        # Where nothing reads the weights again, the gradients wait to travel with the metrics.
+        cut.begin_step(self.model, is_stock=self.is_stock, defers_updates=self.is_stock and _has_stock_logs(self.model))
         tally: list[Tensor] = []
         with cuts.in_step(cut), collectives.timed() as waits:
             cut.add_up_later([ballots], tally.extend)
             logs = _agree_on(cut, self._function(structure.unflatten(leaves)))
+            for update in cut.updates or ():
+                update()
         with tf.device("CPU:0"):
             waited = tf.cast(tf.add_n(waits), tf.float32)
         return logs, tf.concat([tf.reshape(tally[0], [-1]), [waited]], 0)
 
 
+def _has_stock_logs(model: Any) -> bool:
+    """Whether Keras's own code computes all that follows the update. The user's may read a weight or the rate."""
+    compiled = model._compile_metrics
+    given = keras.tree.flatten([compiled._user_metrics, compiled._user_weighted_metrics] if compiled else [])
+    parts = [model.get_metrics_result, *model.metrics, *(one for one in given if not isinstance(one, str | None))]
+    return all(is_from_keras(part) and is_from_keras(getattr(part, "_fn", part)) for part in parts)
+
+
 def _agree_on(cut: Cut, logs: Any) -> Any:
-    """Whatever a custom step returns beside its metrics' results is still this worker's own."""
+    """Make the logs global. Whatever a custom step returns beside its metrics' results is still this worker's own."""
     flat = tf.nest.flatten(logs)
 
     def set_log(index: int, sums: list[Tensor]) -> None:
@@ -162,13 +201,13 @@ def _agree_on(cut: Cut, logs: Any) -> Any:
 
     local_rows = cut.size if isinstance(cut.size, int) else None
     for index, value in enumerate(flat):
-        if not isinstance(value, tf.Tensor) or any(value is seen for seen in cut.agreed):
+        if not isinstance(value, tf.Tensor) or any(value is seen for seen in cut.notes.agreed):
             continue
         if value.shape.rank == 0 and value.dtype.is_floating:
             cut.add_up_later([cut.weighted(value)], partial(set_log, index))
         elif value.shape.rank and value.shape[0] in (None, local_rows) and cut.can_join(value):
             flat[index] = cut.whole(value)
-    for variable in cut.notes.get("local_state", {}).values():
+    for variable in cut.notes.local_state.values():
         cut.add_up_later([cut.weighted(variable.value.read_value())], partial(set_variable, variable))
     cut.flush()
     return tf.nest.pack_sequence_as(logs, flat)

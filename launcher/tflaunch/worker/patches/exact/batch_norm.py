@@ -1,29 +1,23 @@
-"""BatchNormalization would use each worker's own moments, and the workers' moving averages would drift apart."""
+"""Giving BatchNormalization the moments of the whole batch."""
 
 from __future__ import annotations
 
 from typing import Any
 
-import keras
 import tensorflow as tf
 
-from tflaunch.worker.core.patching import wrap
 from tflaunch.worker.core.runtime import run
 from tflaunch.worker.step import cut as cuts
 
 
-def install() -> None:
-    wrap(keras.layers.BatchNormalization, "_moments", _moments)
-
-
-def _moments(original: Any, self: Any, inputs: Any, mask: Any) -> tuple[Any, Any]:
+def moments(original: Any, self: Any, inputs: Any, mask: Any) -> tuple[Any, Any]:
     mean, variance = original(self, inputs, mask)
     cut = cuts.current()
     if not cut:
         return mean, variance
     if not run.settings.training.sync_batchnorm:
         run.notice("--local-batchnorm: each worker normalises its own rows, so the result is not that of one process")
-        cut.notes.setdefault("local_state", {}).update({id(v): v for v in self.non_trainable_variables})
+        cut.notes.local_state.update({id(v): v for v in self.non_trainable_variables})
         return mean, variance
     if mask is None:
         count = tf.cast(tf.size(inputs, tf.int64), tf.float64)

@@ -1,36 +1,24 @@
-"""Under a global seed, random ops in a dataset's functions repeat their sequence in every epoch.
+"""Mixing the number of the pass into the random draws of a dataset's functions.
 
-A script that sets no seed expects new augmentation in each epoch, and the run's seed must not take that away. Its
-draws are therefore mixed with the number of the pass. A script that seeds TensorFlow itself is left alone.
+Under a global seed they repeat their sequence in every epoch. A script that sets no seed expects new augmentation in
+each, and the run's seed must not take that away. A script that seeds TensorFlow itself is left alone.
 """
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.data.ops import iterator_ops
-from tensorflow.python.eager import context
-from tensorflow.python.ops import gen_random_ops
 
 from tflaunch.worker.core import strategy
-from tflaunch.worker.core.patching import wrap
-from tflaunch.worker.patches.exact.random_draws import STATEFUL, with_seed
+from tflaunch.worker.patches.exact.random_draws import with_seed
 from tflaunch.worker.step import pipelines
 
 _script_has_seeded = False
 _in_use = False
 
 
-def install() -> None:
-    wrap(context, "set_global_seed", _note_seed)
-    for name in STATEFUL:
-        wrap(gen_random_ops, name, partial(_draw, name))
-    wrap(iterator_ops.OwnedIterator, "_create_iterator", _begin_pass)
-
-
-def _note_seed(original: Any, seed: Any) -> None:
+def note_seed(original: Any, seed: Any) -> None:
     global _script_has_seeded
     _script_has_seeded = True
     original(seed)
@@ -44,7 +32,7 @@ def _dataset_function() -> Any:
     return found
 
 
-def _draw(name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+def draw(name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
     global _in_use
     graph = None if _script_has_seeded or tf.executing_eagerly() else _dataset_function()
     if graph is None:
@@ -59,7 +47,7 @@ def _draw(name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
     return with_seed(name, tf.stack([drawn, graph.tflaunch_pass]), *args, **kwargs)
 
 
-def _begin_pass(original: Any, self: Any, dataset: Any) -> None:
+def begin_pass(original: Any, self: Any, dataset: Any) -> None:
     if _in_use and tf.executing_eagerly():
         for stage in pipelines.stages(dataset):
             for graph in pipelines.graphs(stage):

@@ -1,23 +1,19 @@
-"""Keras joins gradients last, after clipping, accumulation and the loss scale's check for overflow. Each of those is
-then wrong, or crashes. Here they are joined before the optimizer sees them, and in a custom step before the step does.
-"""
+"""Joining the workers' gradients before the optimizer sees them, and in a custom step before the step does."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-import keras
 import tensorflow as tf
-from tensorflow.python.eager.polymorphic_function import function_context
 from tensorflow.python.framework.func_graph import FuncGraph
 from tensorflow.python.ops import control_flow_util
 
-from tflaunch.worker.checkpoint import snapshot
 from tflaunch.worker.checks import undoing
 from tflaunch.worker.core import collectives, strategy
 from tflaunch.worker.core.collectives import Tensor
-from tflaunch.worker.core.patching import wrap, wrap_overrides
+from tflaunch.worker.core.variables import backing, is_variable
 from tflaunch.worker.identity import agreement
 from tflaunch.worker.loops import custom_loops
 from tflaunch.worker.patches.exact import lookups
@@ -25,14 +21,7 @@ from tflaunch.worker.step import cut as cuts
 from tflaunch.worker.step.cut import Cut, Rehearsal
 
 
-def install() -> None:
-    base = next(cls for cls in keras.optimizers.Optimizer.__mro__ if cls.__name__ == "BaseOptimizer")
-    wrap_overrides(base, {"apply": _apply, "apply_gradients": _apply_gradients})
-    wrap(tf.GradientTape, "gradient", _gradient)
-    wrap(function_context, "make_function_context", _key_traces_by_cut)
-
-
-def _apply(original: Any, self: Any, grads: Any, trainable_variables: Any = None, **kwargs: Any) -> None:
+def apply(original: Any, self: Any, grads: Any, trainable_variables: Any = None, **kwargs: Any) -> None:
     variables = None if trainable_variables is None else list(trainable_variables)
     _update(
         self,
@@ -42,7 +31,7 @@ def _apply(original: Any, self: Any, grads: Any, trainable_variables: Any = None
     )
 
 
-def _apply_gradients(original: Any, self: Any, grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
+def apply_gradients(original: Any, self: Any, grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
     pairs = list(grads_and_vars)
     variables = [variable for _, variable in pairs]
     _update(
@@ -54,16 +43,16 @@ def _apply_gradients(original: Any, self: Any, grads_and_vars: Any, *args: Any, 
     return self._iterations
 
 
-def _update(optimizer: Any, gradients: list[Any], variables: list[Any], apply: Callable[[list[Any]], object]) -> None:
+def _update(optimizer: Any, gradients: list[Any], variables: list[Any], update: Callable[[list[Any]], object]) -> None:
     cut, rehearsal = cuts.current(), cuts.rehearsal()
 
     def finish(joined: list[Any]) -> None:
         with cuts.in_step(None):
             if not rehearsal or rehearsal.updating:
-                apply(joined)
+                update(joined)
                 return
             rehearsal.gradients += [(v, g) for v, g in zip(variables, joined, strict=True) if g is not None]
-            _rehearse_update(rehearsal, optimizer, variables, lambda: apply(joined))
+            _rehearse_update(rehearsal, optimizer, variables, lambda: update(joined))
 
     if not cut and strategy.as_one_process():
         finish(gradients)
@@ -71,28 +60,30 @@ def _update(optimizer: Any, gradients: list[Any], variables: list[Any], apply: C
         joined = custom_loops.join(gradients)
         agreement.compare_once("optimizer", optimizer)
         finish(joined)
-    elif all(id(snapshot.backing(variable)) in cut.notes.get("joined", ()) for variable in variables):
+    elif all(id(backing(variable)) in cut.notes.joined for variable in variables):
         finish(gradients)
     else:
-        for variable, gradient in zip(variables, gradients, strict=False):
-            lookups.mark(cut, variable, gradient)  # it loses its marks on the way out of a function or a branch
-        _join(cut, gradients, finish)
-        if not cut.may_defer_update:
+        for variable, own in zip(variables, gradients, strict=False):
+            lookups.mark(cut, variable, own)  # it loses its marks on the way out of a function or a branch
+        if (updates := cut.updates) is not None and cut.at_top_level:
+            _join(cut, gradients, lambda joined: updates.append(partial(finish, joined)))
+        else:
+            _join(cut, gradients, finish)
             cut.flush()
 
 
-def _rehearse_update(rehearsal: Rehearsal, optimizer: Any, variables: list[Any], apply: Callable[[], object]) -> None:
+def _rehearse_update(rehearsal: Rehearsal, optimizer: Any, variables: list[Any], update: Callable[[], object]) -> None:
     if not rehearsal.unbuild:
         return
     (rehearsal.at_end if optimizer.built else rehearsal.unbuild).callback(undoing.remember(optimizer))
     for variable in (*variables, *optimizer.variables):  # a fused op writes them without a call of `assign`
-        undoing.keep(rehearsal.before, snapshot.backing(variable))
+        undoing.keep(rehearsal.before, backing(variable))
     rehearsal.updating = True
     try:
-        apply()
+        update()
     finally:
         rehearsal.updating = False
-    rehearsal.trained += [id(snapshot.backing(variable)) for variable in variables]
+    rehearsal.trained += [id(backing(variable)) for variable in variables]
     rehearsal.updated += optimizer.variables
 
 
@@ -115,20 +106,19 @@ def _join(cut: Cut, gradients: Sequence[Any], then: Callable[[list[Any]], object
     cut.add_up_later([cut.weighted(joined[index]) for index in dense], finish)
 
 
-def _gradient(original: Any, self: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
-    """A custom step may clip or mix its gradients by hand, so it must get the global ones."""
+def gradient(original: Any, self: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
     gradients, cut = original(self, target, sources, *args, **kwargs), cuts.current()
     variables = tf.nest.flatten(sources)
-    if not cut or not variables or not all(map(snapshot.is_variable, variables)):
+    if not cut or not variables or not all(map(is_variable, variables)):
         return gradients
     flat = tf.nest.flatten(gradients)
     # The gradient of a vector of losses is that of their sum.
-    if tf.is_tensor(target) and target.shape.rank and not cut.notes.get("whole_loss"):
+    if tf.is_tensor(target) and target.shape.rank and not cut.notes.whole_loss:
         flat = [g if g is None else tf.math.scalar_mul(tf.cast(cut.inverse, g.dtype), g) for g in flat]
-    if _is_in_line(cut, flat) and not cut.may_defer_update:
+    if _is_in_line(cut, flat) and not cut.is_stock:
         _join(cut, flat, lambda joined: flat.__setitem__(slice(None), joined))
         cut.flush()
-        cut.notes.setdefault("joined", set()).update(id(snapshot.backing(variable)) for variable in variables)
+        cut.notes.joined.update(id(backing(variable)) for variable in variables)
     return tf.nest.pack_sequence_as(gradients, flat)
 
 
@@ -145,8 +135,7 @@ def _is_in_line(cut: Cut, gradients: list[Any]) -> bool:
     return True
 
 
-def _key_traces_by_cut(original: Any, *args: Any, **kwargs: Any) -> Any:
-    """A tf.function called inside a step holds that step's sizes and collectives, so no other may reuse its trace."""
+def key_traces_by_cut(original: Any, *args: Any, **kwargs: Any) -> Any:
     key, cut = original(*args, **kwargs), cuts.current()
     if not cut:
         return key

@@ -1,5 +1,6 @@
-"""The gradient of a lookup has one slice for each index, and optimizers square and clip the slices one by one.
+"""Joining the gradients of lookups, which stay slices.
 
+The gradient of a lookup has one slice for each index, and optimizers square and clip the slices one by one.
 Where the indices follow the rows, the workers' slices laid end to end are those of one process. Where a lookup is
 shared by the whole batch, as positions are, each worker holds a part of every slice, and the parts must be added first.
 Neither shapes nor values tell the two apart, so `gradient_check.find_shared_lookups` tries the step out.
@@ -11,15 +12,12 @@ import itertools
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager import backprop_util
 from tensorflow.python.framework import ops
-from tensorflow.python.ops import gen_array_ops, gen_resource_variable_ops
 
-from tflaunch.worker.checkpoint import snapshot
 from tflaunch.worker.core import collectives
 from tflaunch.worker.core.collectives import Tensor
-from tflaunch.worker.core.patching import wrap
 from tflaunch.worker.core.runtime import run
+from tflaunch.worker.core.variables import backing, is_variable, name_of
 from tflaunch.worker.step import cut as cuts
 from tflaunch.worker.step.cut import Cut
 
@@ -28,32 +26,18 @@ _TURN = "_tflaunch_turn"  # when the lookup was made
 _PARTS = "_tflaunch_parts"  # the indices of each lookup, where a table has several
 _SHARED = "_tflaunch_shared"  # whether each of them is shared
 
-_GATHERS = {
-    "GatherV2": (gen_array_ops, "gather_v2"),
-    "GatherNd": (gen_array_ops, "gather_nd"),
-    "ResourceGather": (gen_resource_variable_ops, "resource_gather"),
-    "ResourceGatherNd": (gen_resource_variable_ops, "resource_gather_nd"),
-}
+_GATHERS = ("GatherV2", "GatherNd", "ResourceGather", "ResourceGatherNd")
 _turns = itertools.count(1)
 
 
-def install() -> None:
-    for module, name in _GATHERS.values():
-        wrap(module, name, _note_turn)
-    wrap(type(ops._gradient_registry), "lookup", _pass_on_turn)
-    wrap(backprop_util, "AggregateIndexedSlicesGradients", _note_parts)
-    wrap(tf.GradientTape, "gradient", _note_gradients)
-
-
-def _note_turn(original: Any, *args: Any, **kwargs: Any) -> Any:
-    """The backward pass reaches a table's lookups in one order eagerly and in another in a trace. The forward does not."""
+def note_turn(original: Any, *args: Any, **kwargs: Any) -> Any:
     if len(args) > 1 and (cuts.current() or cuts.rehearsal()):
         args = (args[0], tf.identity(args[1]), *args[2:])
         setattr(args[1], _TURN, next(_turns))
     return original(*args, **kwargs)
 
 
-def _pass_on_turn(original: Any, registry: Any, name: str) -> Any:
+def pass_on_turn(original: Any, registry: Any, name: str) -> Any:
     function = original(registry, name)
     if registry is not ops._gradient_registry or name not in _GATHERS:
         return function
@@ -71,23 +55,23 @@ def _parts(slices: Any) -> list[Tensor]:
     return getattr(slices.indices, _PARTS, [slices.indices])
 
 
-def _note_parts(original: Any, grads: list[Any]) -> Any:
+def note_parts(original: Any, grads: list[Any]) -> Any:
     total = original(grads)
     if isinstance(total, tf.IndexedSlices) and len(grads) > 1:
         setattr(total.indices, _PARTS, [part for slices in grads if slices is not None for part in _parts(slices)])
     return total
 
 
-def _note_gradients(original: Any, self: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
+def note_gradients(original: Any, self: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
     gradients, cut, rehearsal = original(self, target, sources, *args, **kwargs), cuts.current(), cuts.rehearsal()
     if not cut and not rehearsal:
         return gradients
     for source, slices in zip(tf.nest.flatten(sources), tf.nest.flatten(gradients), strict=False):
-        if not isinstance(slices, tf.IndexedSlices) or not snapshot.is_variable(source):
+        if not isinstance(slices, tf.IndexedSlices) or not is_variable(source):
             continue
         if rehearsal:
             sizes = [part.shape[0] for part in sorted(_parts(slices), key=_turn)]
-            rehearsal.slices.setdefault(id(snapshot.backing(source)), []).append(sizes)
+            rehearsal.slices.setdefault(id(backing(source)), []).append(sizes)
         if cut:
             mark(cut, source, slices)
     return gradients
@@ -101,8 +85,8 @@ def mark(cut: Cut, table: Any, slices: Any) -> None:
     """Note for `join` what the plan says of this gradient."""
     if not cut.plan.lookups or not isinstance(slices, tf.IndexedSlices) or hasattr(slices.indices, _SHARED):
         return
-    places = {id(snapshot.backing(weight)): place for place, weight in enumerate(cut.model.weights)}
-    if learned := dict(cut.plan.lookups).get(places.get(id(snapshot.backing(table)))):
+    places = {id(backing(weight)): place for place, weight in enumerate(cut.model.weights)}
+    if learned := dict(cut.plan.lookups).get(places.get(id(backing(table)))):
         turns = list(map(_turn, _parts(slices)))
         kinds = _next_kinds(cut, table, learned, turns)
         setattr(slices.indices, _SHARED, [kinds[sorted(turns).index(turn)] for turn in turns])
@@ -110,13 +94,13 @@ def mark(cut: Cut, table: Any, slices: Any) -> None:
 
 def _next_kinds(cut: Cut, table: Any, learned: list[list[bool]], turns: list[int]) -> list[bool]:
     """A trace need not show the lookups that an eager run did: a nested tf.function gives all its slices as one."""
-    key, seen = id(snapshot.backing(table)), cut.notes.setdefault("gradients_of", [])
+    key, seen = id(backing(table)), cut.notes.gradients_of
     kinds = learned[min(seen.count(key), len(learned) - 1)]
     seen.append(key)
     if len(kinds) == len(turns) and all(turns):
         return kinds
     if len(set(kinds)) > 1:
-        cut.plan.give_up_cutting(f"the lookups in {snapshot.name_of(table)} cannot be told apart", trains=True)
+        cut.plan.give_up_cutting(f"the lookups in {name_of(table)} cannot be told apart", trains=True)
     return [all(kinds)] * len(turns)
 
 

@@ -1,4 +1,4 @@
-"""Losses that are not a plain mean over rows.
+"""Correcting losses that are not a plain mean over rows.
 
 A sum is scaled up. A mean over unmasked steps or over sample weights needs the global divisor. A loss that reduces the
 batch itself, as Dice does, is computed on all workers' outputs.
@@ -8,23 +8,13 @@ from __future__ import annotations
 
 from typing import Any
 
-import keras
 import tensorflow as tf
 from keras.src.losses import loss as loss_module
-from keras.src.trainers.compile_utils import CompileLoss
 
-from tflaunch.worker.core.patching import wrap, wrap_tensorflow
 from tflaunch.worker.step import cut as cuts
 
 
-def install() -> None:
-    wrap(loss_module, "reduce_weighted_values", _reduce)
-    wrap(keras.losses.Loss, "__call__", _call)
-    wrap(CompileLoss, "call", _call_compiled)
-    wrap_tensorflow("nn", "compute_average_loss", _average_over_given_size)
-
-
-def _reduce(
+def reduce(
     original: Any,
     values: Any,
     sample_weight: Any = None,
@@ -32,15 +22,12 @@ def _reduce(
     reduction: Any = "sum_over_batch_size",
     dtype: Any = None,
 ) -> Any:
-    loss, cut = (
-        original(values, sample_weight=sample_weight, mask=mask, reduction=reduction, dtype=dtype),
-        cuts.current(),
-    )
-    if not cut:
+    loss = original(values, sample_weight=sample_weight, mask=mask, reduction=reduction, dtype=dtype)
+    if not (cut := cuts.current()):
         return loss
     unreduced = reduction in (None, "none")
-    if not len(values.shape) or (unreduced and cut.notes.get("compiled")):
-        cut.notes["needs_all_rows"] = True
+    if not len(values.shape) or (unreduced and cut.notes.in_compiled_loss):
+        cut.notes.needs_all_rows = True
         return loss
     if unreduced:
         return loss
@@ -60,27 +47,30 @@ def _reduce(
     return loss * tf.cast(tf.math.divide_no_nan(share, cut.average(share)), loss.dtype)
 
 
-def _call(original: Any, self: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+def call(original: Any, self: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
     loss, cut = original(self, y_true, y_pred, sample_weight), cuts.current()
     inputs = (y_true, y_pred, sample_weight)
-    if not cut or not cut.notes.pop("needs_all_rows", False) or not cut.can_join(inputs):
+    if not cut or not cut.notes.needs_all_rows:
+        return loss
+    cut.notes.needs_all_rows = False
+    if not cut.can_join(inputs):
         return loss
     inputs = cut.whole(inputs)
-    cut.notes["whole_loss"] = True
+    cut.notes.whole_loss = True
     with cuts.cutting(None):
         return original(self, *inputs)
 
 
-def _call_compiled(original: Any, *args: Any, **kwargs: Any) -> Any:
-    notes = cut.notes if (cut := cuts.current()) else {}
-    notes["compiled"] = True
+def call_compiled(original: Any, *args: Any, **kwargs: Any) -> Any:
+    notes = cut.notes if (cut := cuts.current()) else cuts.Notes()
+    notes.in_compiled_loss = True
     try:
         return original(*args, **kwargs)
     finally:
-        notes["compiled"] = False
+        notes.in_compiled_loss = False
 
 
-def _average_over_given_size(
+def average_over_given_size(
     original: Any, per_example_loss: Any, sample_weight: Any = None, global_batch_size: Any = None
 ) -> Any:
     loss, cut = original(per_example_loss, sample_weight, global_batch_size), cuts.current()

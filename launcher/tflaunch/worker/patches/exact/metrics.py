@@ -1,4 +1,4 @@
-"""Each worker would report its own rows' metrics, and callbacks would then decide differently.
+"""Giving every worker the metrics of the whole batch.
 
 Keras's metrics hold sums over rows, so what each worker added in a step is added up before a result is read. Nothing
 is known of other metrics, so they are given all workers' rows.
@@ -11,23 +11,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tflaunch.worker.checkpoint import snapshot
-from tflaunch.worker.core.patching import wrap_overrides
-from tflaunch.worker.patches.exact.plain_variables import localize
+from tflaunch.worker.core.frames import is_from_keras
+from tflaunch.worker.core.variables import backing, localize
 from tflaunch.worker.step import cut as cuts
 from tflaunch.worker.step.cut import Cut
 
 _CONTAINERS = ("CompileMetrics", "MetricsList")
-
-
-def install() -> None:
-    wrap_overrides(
-        keras.metrics.Metric, {"update_state": _update_state, "result": _result, "reset_state": _reset_state}
-    )
-
-
-def _from_keras(function: Any) -> bool:
-    return str(getattr(function, "__module__", "")).startswith("keras.")
 
 
 def _is_scalar(value: Any) -> bool:
@@ -35,17 +24,17 @@ def _is_scalar(value: Any) -> bool:
 
 
 def _needs_all_rows(metric: Any, args: Any, kwargs: Any) -> bool:
-    if not _from_keras(type(metric).update_state):
+    if not is_from_keras(type(metric).update_state):
         return True
     function = getattr(metric, "_fn", None)
-    if function is None or (_from_keras(function) and not isinstance(function, keras.losses.Loss)):
+    if function is None or (is_from_keras(function) and not isinstance(function, keras.losses.Loss)):
         return False
     y_true, y_pred = (*args, *(kwargs[name] for name in ("y_true", "y_pred") if name in kwargs))[:2]
     with cuts.cutting(None):  # a function that returns one number, such as an F1 score, is not a sum over rows
         return _is_scalar(function(y_true, y_pred, **metric._fn_kwargs))
 
 
-def _update_state(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+def update_state(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
     cut = cuts.current()
     if not cut or type(self).__name__ in _CONTAINERS:
         return original(self, *args, **kwargs)
@@ -68,12 +57,12 @@ def _update_state(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _add_up_change(cut: Cut, metric: Any, update: Any, per_batch: bool) -> Any:
     """A mean that is given one number per batch, such as the loss, takes the workers' average of it."""
-    before = {id(variable): snapshot.backing(variable).read_value() for variable in metric.variables}
+    before = {id(variable): backing(variable).read_value() for variable in metric.variables}
     with cuts.cutting(None):
-        result = update()
-    variables = [snapshot.backing(variable) for variable in metric.variables]
+        returned = update()
+    variables = [backing(variable) for variable in metric.variables]
     if len(variables) > len(before):  # built by this call: the trace has no read of what came before
-        cut.must_retrace = True
+        cut.notes.must_retrace = True
     starts = [
         before.get(id(wrapped), tf.zeros_like(own)) for wrapped, own in zip(metric.variables, variables, strict=True)
     ]
@@ -86,21 +75,21 @@ def _add_up_change(cut: Cut, metric: Any, update: Any, per_batch: bool) -> Any:
             own.assign_add(tf.cast(total, own.dtype), read_value=False)
 
     cut.add_up_later([cut.weighted(change) if per_batch else cut.if_real(change) for change in changes], finish)
-    return result
+    return returned
 
 
-def _result(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+def result(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
     cut = cuts.current()
     if not cut:
         return original(self, *args, **kwargs)
     cut.flush()
     with cuts.cutting(None):
-        result = original(self, *args, **kwargs)
-    cut.agreed += tf.nest.flatten(result)
-    return result
+        value = original(self, *args, **kwargs)
+    cut.notes.agreed += tf.nest.flatten(value)
+    return value
 
 
-def _reset_state(original: Any, self: Any) -> Any:
+def reset_state(original: Any, self: Any) -> Any:
     if cut := cuts.current():
         cut.flush()
     return original(self)

@@ -1,7 +1,6 @@
-"""With one seed, every worker would draw the same dropout mask for different rows.
+"""Making a random draw whose first dimension follows the batch for the global batch, and cutting it.
 
-So a draw whose first dimension follows the batch is made for the global batch, and cut. This sits on TensorFlow's own
-random ops, under every kind of dropout, noise and augmentation.
+This sits on TensorFlow's own random ops, under every kind of dropout, noise and augmentation.
 """
 
 from __future__ import annotations
@@ -11,10 +10,9 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.framework import tensor_util
-from tensorflow.python.ops import gen_random_ops, gen_stateless_random_ops, gen_stateless_random_ops_v2
+from tensorflow.python.ops import gen_stateless_random_ops
 
 from tflaunch.worker.core import collectives
-from tflaunch.worker.core.patching import wrap
 from tflaunch.worker.step import cut as cuts
 from tflaunch.worker.step.cut import Cut
 
@@ -25,8 +23,7 @@ STATEFUL = {
     "random_standard_normal": "stateless_random_normal",
     "truncated_normal": "stateless_truncated_normal",
 }
-_STATEFUL_OPS = {"".join(map(str.title, name.split("_"))) for name in STATEFUL} | {"Multinomial", "RandomShuffle"}
-_STATELESS_V2 = (
+STATELESS_V2 = (
     "random_uniform_v2",
     "random_uniform_int_v2",
     "random_normal_v2",
@@ -36,22 +33,6 @@ _STATELESS_V2 = (
 _PER_ELEMENT = ("alpha", "counts", "probs", "lam")
 
 
-def install() -> None:
-    for name in STATEFUL:
-        wrap(gen_random_ops, name, partial(_draw_stateful, name))
-    for name in _STATELESS_V2:
-        wrap(gen_stateless_random_ops_v2, f"stateless_{name}", _draw)
-    for name in ("stateless_random_binomial", "stateless_random_poisson"):
-        wrap(gen_stateless_random_ops, name, _draw)
-    wrap(gen_stateless_random_ops, "stateless_multinomial", _choose)
-    wrap(gen_random_ops, "multinomial", _choose)
-    wrap(tf.random.Generator, "_prepare_key_counter", _advance_generator)
-
-
-def draws_statefully(function: Any) -> bool:
-    return any(op.type in _STATEFUL_OPS for op in function.graph.get_operations())
-
-
 def with_seed(name: str, seed: Any, /, shape: Any, *args: Any, **kwargs: Any) -> Any:
     """Call the stateless twin of a stateful op with that op's arguments."""
     named = dict(zip(("minval", "maxval") if name == "random_uniform_int" else ("dtype",), args, strict=False))
@@ -59,13 +40,13 @@ def with_seed(name: str, seed: Any, /, shape: Any, *args: Any, **kwargs: Any) ->
     return getattr(gen_stateless_random_ops, STATEFUL[name])(shape=shape, seed=seed, **named)
 
 
-def _draw_stateful(name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+def draw_stateful(name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
     if rehearsal := cuts.rehearsal():
         original = partial(with_seed, name, [len(rehearsal.draws), 0])
-    return _draw(original, *args, **kwargs)
+    return draw(original, *args, **kwargs)
 
 
-def _draw(original: Any, shape: Any, *args: Any, **kwargs: Any) -> Any:
+def draw(original: Any, shape: Any, *args: Any, **kwargs: Any) -> Any:
     cut, rehearsal = cuts.current(), cuts.rehearsal()
     if not cut and not rehearsal:
         return original(shape, *args, **kwargs)
@@ -130,7 +111,7 @@ def _spread_all(kwargs: dict[str, Any], shape: Any, offset: Any, total: Any) -> 
     return {key: _spread(value, offset, total) if key in per_row else value for key, value in kwargs.items()}
 
 
-def _choose(original: Any, logits: Any, *args: Any, **kwargs: Any) -> Any:
+def choose(original: Any, logits: Any, *args: Any, **kwargs: Any) -> Any:
     cut = cuts.current()
     if not cut or not _follows_batch(cut, logits.shape):
         return original(logits, *args, **kwargs)
@@ -139,8 +120,7 @@ def _choose(original: Any, logits: Any, *args: Any, **kwargs: Any) -> Any:
     return cuts.take_rows(original(_spread(logits, offset, total), *args, **kwargs), offset, length)
 
 
-def _advance_generator(original: Any, self: Any, shape: Any) -> Any:
-    """A tf.random.Generator moves on by the size of the draw."""
+def advance_generator(original: Any, self: Any, shape: Any) -> Any:
     cut, shape = cuts.current(), tf.cast(shape, tf.int32)
     if cut and _follows_batch(cut, static := tensor_util.constant_value_as_shape(shape)):
         shape = tf.concat([[_locate(cut, shape[0] if static[0] is None else static[0])[0]], shape[1:]], 0)

@@ -1,0 +1,44 @@
+"""Telling the user's code from that of libraries, and finding who calls."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import sysconfig
+from pathlib import Path
+from types import FrameType
+
+FRAMEWORKS = ("tensorflow", "keras", "tf_keras")
+PACKAGE = f"{Path(os.path.abspath(__file__)).parents[2]}{os.sep}"
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+
+
+@functools.cache
+def is_user_file(path: str) -> bool:
+    installed = f"{os.sep}site-packages{os.sep}" in path or f"{os.sep}dist-packages{os.sep}" in path
+    return not (installed or path.startswith(("<", PACKAGE, _STANDARD_LIBRARY)))
+
+
+def is_from_keras(value: object) -> bool:
+    """Whether Keras 3 itself defines a function, a class, or an object's class."""
+    return str(getattr(value, "__module__", "")).startswith("keras.")
+
+
+def caller(*transparent: str) -> FrameType:
+    """The nearest frame outside tflaunch and the modules named."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("tflaunch", *transparent):
+        frame = frame.f_back
+    return frame
+
+
+def call_site() -> str:
+    """The lines of the user's code that lead here."""
+    frame: FrameType | None = sys._getframe(1)
+    lines = []
+    while frame:
+        if is_user_file(frame.f_code.co_filename):
+            lines.append(f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}")
+        frame = frame.f_back
+    return " < ".join(lines)

@@ -1,0 +1,55 @@
+"""Reading and setting the state of random generators."""
+
+from __future__ import annotations
+
+import random
+import sys
+from typing import Any
+
+import numpy as np
+from tensorflow.python.eager import context
+
+
+def is_generator(value: Any) -> bool:
+    return type(value) is random.Random or isinstance(value, np.random.Generator | np.random.RandomState)
+
+
+def generator_state(generator: Any) -> Any:
+    if isinstance(generator, random.Random):
+        version, words, gauss = generator.getstate()
+        return version, np.array(words, np.uint32), gauss
+    return (
+        generator.bit_generator.state
+        if isinstance(generator, np.random.Generator)
+        else generator.get_state(legacy=False)
+    )
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate((state[0], tuple(state[1].tolist()), state[2]))
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        generator.set_state(state)
+
+
+def generators() -> dict[str, Any]:
+    """The global ones, TensorFlow's source of op seeds, and those at the top level of the script."""
+    found = {
+        "random": random._inst,
+        "numpy": np.random.mtrand._rand,
+        "tensorflow": getattr(context.context(), "_rng", None),
+    }
+    found.update({f"script.{name}": value for name, value in list(vars(sys.modules["__main__"]).items())})
+    return {name: value for name, value in found.items() if is_generator(value)}
+
+
+def random_state() -> dict[str, Any]:
+    return {name: generator_state(generator) for name, generator in generators().items()}
+
+
+def set_random_state(states: dict[str, Any]) -> None:
+    for name, generator in generators().items():
+        if name in states:
+            set_generator_state(generator, states[name])

@@ -1,0 +1,216 @@
+"""The patches of Keras 3, and those of TensorFlow that serve its step."""
+
+from functools import partial
+
+import keras
+from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
+
+from tflaunch.worker.checks import undoing
+from tflaunch.worker.core.runtime import run
+from tflaunch.worker.identity import weights
+from tflaunch.worker.patches import calls, harmless, one_strategy, writers
+from tflaunch.worker.patches.exact import (
+    activity,
+    batch_norm,
+    element_order,
+    fresh_draws,
+    gradients,
+    lookups,
+    losses,
+    metrics,
+    plain_variables,
+    random_draws,
+)
+from tflaunch.worker.patches.registry.for_python import for_verify
+from tflaunch.worker.patches.registry.patch import Patch, Table
+from tflaunch.worker.step import sharding, single_trace
+
+
+def _base_of_model(module: str) -> str:
+    """The class that a module gives to `keras.Model`. Its name differs between versions."""
+    return f"{module}:" + next((cls.__name__ for cls in keras.Model.__mro__ if cls.__module__ == module), "Trainer")
+
+
+def _writes_of(cls: type) -> str:
+    names = (name for name in vars(cls) if name.startswith(("assign", "scatter_", "batch_scatter")))
+    return f"{cls.__module__}:{cls.__name__}.{','.join(names)}"
+
+
+_TRAINER = _base_of_model("keras.src.backend.tensorflow.trainer")
+_OPS = "tensorflow.python.ops"
+_SAVING, _H5 = "keras.src.saving.saving_lib", "keras.src.legacy.saving.legacy_h5_format"
+_FILE_HOOKS = "on_train_begin,on_train_batch_end,on_epoch_end,on_train_end"
+
+_hidden = partial(Patch, why="under the strategy Keras crashes in `fit`, and halves a loss that is called directly")
+_alone = partial(Patch, why="it must give all results in order, and work when one rank alone calls it")
+_shard = partial(
+    Patch, why="a dataset does not keep the call that made it", when=lambda: run.settings.training.input == "shard"
+)
+_undone = partial(Patch, replacement=undoing.note_write, why="a rehearsal must put back whatever a step writes")
+_plain = partial(Patch, why="in a strategy's scope, reads and writes of variables are collectives, which crash or hang")
+_turn = partial(
+    Patch, why="the backward pass reaches a table's lookups in one order eagerly, and in another in a trace"
+)
+_joined = partial(
+    Patch, how="overrides", why="Keras joins gradients after clipping, accumulation and the check for overflow"
+)
+_metric = partial(Patch, how="overrides", why="with its own rows' metrics, each worker's callbacks would decide apart")
+_draw = partial(Patch, why="with one seed, every worker would draw the same values for different rows")
+_fresh = partial(Patch, why="under the run's seed, a dataset would draw the same augmentation in every epoch")
+_order = partial(Patch, why="with `deterministic=False` each worker would batch other rows, so some would be lost")
+_once = partial(Patch, why="all workers would write at once, which tears the file or fails on HDF5's lock")
+_in_turn = partial(Patch, replacement=writers.in_turn, why="they and their subclasses list and delete old files")
+
+PATCHES: Table = {
+    "calls": [
+        _hidden(f"{_TRAINER}.__init__", calls.init),
+        _hidden(f"{_TRAINER}.distribute_strategy", property(one_strategy.of_model), how="set"),
+        Patch(f"{_TRAINER}.fit", calls.fit, why="it is shared out, checkpointed and resumed"),
+        Patch(f"{_TRAINER}.train_on_batch", calls.train_on_batch, why="it is shared out"),
+        Patch(f"{_TRAINER}.evaluate", calls.evaluate, why="it is shared out where each worker has its own data"),
+        _alone(f"{_TRAINER}.predict", calls.predict),
+        _alone(f"{_TRAINER}.test_on_batch,predict_on_batch", calls.alone),
+        Patch(f"{_TRAINER}._make_function", calls.make_function, why="the step must run on this worker's rows"),
+        Patch(
+            "keras:Model._get_metrics_result_or_logs",
+            calls.epoch_logs,
+            why="a fit that resumes after an epoch's last step has taken no step of its own yet",
+        ),
+        Patch(
+            "keras.src.backend.tensorflow.trainer:TFEpochIterator.__init__",
+            calls.make_iterator,
+            why="a fit must read ahead, and skip to a checkpoint's position",
+        ),
+        Patch("keras:callbacks.CallbackList.on_train_begin", calls.begin_training, why="a fit acts between callbacks"),
+        Patch(
+            "keras:metrics.Metric.add_variable", single_trace.add_metric_variable, why="it would cost a second trace"
+        ),
+    ],
+    "sharding": [
+        *(
+            _shard(f"tensorflow:data.Dataset.{name}", partial(sharding.note_step, name))
+            for name in (*sharding.BATCHERS, *sharding.ROW_WISE)
+        ),
+        _shard("tensorflow:data.TFRecordDataset.__init__", sharding.note_reader),
+        _shard("tensorflow:data.TextLineDataset.__init__", sharding.note_reader),
+        _shard("tensorflow:data.FixedLengthRecordDataset.__init__", sharding.note_reader),
+    ],
+    "rehearsals": [
+        _undone(_writes_of(BaseResourceVariable)),
+        _undone("tensorflow:random.Generator.skip"),
+    ],
+    "plain_variables": [
+        _plain("keras.src.backend:Variable._initialize", plain_variables.initialize),
+        _plain("keras.src.backend.tensorflow.optimizer:TFOptimizer.__init__", plain_variables.outside_scope),
+        _plain("keras:optimizers.Optimizer.add_variable_from_reference", plain_variables.outside_scope),
+        # Not on Model: `load_model` leaves a model uncompiled if it takes its `compile` for a custom one.
+        _plain(f"{_base_of_model('keras.src.trainers.trainer')}.compile", plain_variables.outside_scope),
+        Patch("keras:layers.Layer._maybe_build", plain_variables.build, why="a build is not cut, and is not undone"),
+        Patch("keras:optimizers.Optimizer.add_variable", plain_variables.add_slot, why="a rehearsal drops it again"),
+    ],
+    "lookups": [  # before the gradients are joined
+        _turn(f"{_OPS}.gen_array_ops:gather_v2,gather_nd", lookups.note_turn),
+        _turn(f"{_OPS}.gen_resource_variable_ops:resource_gather,resource_gather_nd", lookups.note_turn),
+        _turn("tensorflow.python.framework.registry:Registry.lookup", lookups.pass_on_turn),
+        Patch(
+            "tensorflow.python.eager.backprop_util:AggregateIndexedSlicesGradients",
+            lookups.note_parts,
+            why="it lays the slices of a table's lookups end to end, and they must be told apart",
+        ),
+        Patch("tensorflow:GradientTape.gradient", lookups.note_gradients, why="it knows whose table the slices are"),
+    ],
+    "gradients": [
+        _joined("keras.src.optimizers.base_optimizer:BaseOptimizer.apply", gradients.apply),
+        _joined("keras.src.optimizers.base_optimizer:BaseOptimizer.apply_gradients", gradients.apply_gradients),
+        Patch("tensorflow:GradientTape.gradient", gradients.gradient, why="a custom step may clip or mix them by hand"),
+        Patch(
+            "tensorflow.python.eager.polymorphic_function.function_context:make_function_context",
+            gradients.key_traces_by_cut,
+            why="a trace made inside a step holds that step's sizes and collectives, so no other may reuse it",
+        ),
+    ],
+    "losses": [
+        Patch("keras.src.losses.loss:reduce_weighted_values", losses.reduce, why="it knows only this worker's rows"),
+        Patch("keras:losses.Loss.__call__", losses.call, why="some losses reduce the batch themselves"),
+        Patch(
+            "keras.src.trainers.compile_utils:CompileLoss.call", losses.call_compiled, why="it sums unreduced losses"
+        ),
+        Patch(
+            "tensorflow:nn.compute_average_loss", losses.average_over_given_size, why="with a given size it is a sum"
+        ),
+    ],
+    "metrics": [
+        _metric("keras:metrics.Metric.update_state", metrics.update_state),
+        _metric("keras:metrics.Metric.result", metrics.result),
+        _metric("keras:metrics.Metric.reset_state", metrics.reset_state),
+    ],
+    "batch_norm": [
+        Patch(
+            "keras:layers.BatchNormalization._moments", batch_norm.moments, why="each worker would use its own rows'"
+        ),
+    ],
+    "activity": [
+        Patch(
+            "keras:layers.Layer.add_loss",
+            activity.add_loss,
+            why="before 3.14, Keras adds an activity regularizer's sum over the batch",
+            when=activity.is_a_sum,
+        ),
+    ],
+    "random_draws": [
+        *(
+            _draw(f"{_OPS}.gen_random_ops:{op}", partial(random_draws.draw_stateful, op))
+            for op in random_draws.STATEFUL
+        ),
+        *(
+            _draw(f"{_OPS}.gen_stateless_random_ops_v2:stateless_{op}", random_draws.draw)
+            for op in random_draws.STATELESS_V2
+        ),
+        _draw(f"{_OPS}.gen_stateless_random_ops:stateless_random_binomial,stateless_random_poisson", random_draws.draw),
+        _draw(f"{_OPS}.gen_stateless_random_ops:stateless_multinomial", random_draws.choose),
+        _draw(f"{_OPS}.gen_random_ops:multinomial", random_draws.choose),
+        Patch(
+            "tensorflow:random.Generator._prepare_key_counter",
+            random_draws.advance_generator,
+            why="a generator moves on by the size of the draw",
+        ),
+    ],
+    "fresh_draws": [
+        _fresh("tensorflow.python.eager.context:set_global_seed", fresh_draws.note_seed),
+        *(_fresh(f"{_OPS}.gen_random_ops:{op}", partial(fresh_draws.draw, op)) for op in random_draws.STATEFUL),
+        _fresh("tensorflow.python.data.ops.iterator_ops:OwnedIterator._create_iterator", fresh_draws.begin_pass),
+    ],
+    "element_order": [
+        _order(
+            f"{_OPS}.gen_dataset_ops:parallel_map_dataset_v2,parallel_interleave_dataset_v4,parallel_batch_dataset",
+            element_order.in_order,
+        ),
+        _order(
+            f"{_OPS}.gen_experimental_dataset_ops:legacy_parallel_interleave_dataset_v2,parse_example_dataset_v2",
+            element_order.in_order,
+        ),
+        Patch(
+            f"{_OPS}.gen_dataset_ops:interleave_dataset,parallel_interleave_dataset_v4",
+            element_order.fix_cycle_length,
+            why="the order follows the cycle length, which follows the cores, and a worker has others than one process",
+        ),
+    ],
+    "writers": [
+        Patch("keras.src.backend:Variable._initialize", weights.note_first_value, why="loaded weights identify a call"),
+        _once(f"{_SAVING}:save_model,save_weights_only", partial(writers.save, False)),
+        _once(f"{_H5}:save_model_to_hdf5", partial(writers.save, False)),
+        _once("keras:Model.export", partial(writers.save, True)),
+        _once("tensorflow:saved_model.save", writers.save_saved_model),
+        _once("keras:callbacks.CSVLogger.on_train_begin", writers.open_csv),
+        _in_turn(f"keras:callbacks.ModelCheckpoint.{_FILE_HOOKS}", how="overrides"),
+        _in_turn(f"keras:callbacks.BackupAndRestore.{_FILE_HOOKS}", how="overrides"),
+        _in_turn("keras:callbacks.TensorBoard._configure_embeddings"),
+    ],
+    "harmless": [
+        for_verify("keras:callbacks.CSVLogger.__init__", harmless.log_nowhere),
+        for_verify("keras:callbacks.BackupAndRestore.__init__", harmless.back_up_aside),
+        for_verify(f"{_SAVING}:load_model", partial(harmless.load, 0)),
+        for_verify(f"{_H5}:load_model_from_hdf5", partial(harmless.load, 0)),
+        for_verify(f"{_SAVING}:load_weights_only", partial(harmless.load, 1)),
+    ],
+}

@@ -1,0 +1,61 @@
+"""The patches of the standard library and of NumPy."""
+
+import random
+from functools import partial
+from types import MethodType
+
+from tflaunch.worker.core import seeding, side_effects, sources
+from tflaunch.worker.core.runtime import run
+from tflaunch.worker.patches import ending, harmless
+from tflaunch.worker.patches.registry.patch import Patch, Table
+
+_made = partial(side_effects.tolerate, side_effects.MADE, FileExistsError)
+_removed = partial(side_effects.tolerate, side_effects.REMOVED, FileNotFoundError)
+_races = partial(Patch, why="`if not exists: makedirs` and its like race between workers")
+for_verify = partial(Patch, why="`verify` must leave the user's files as they are", when=lambda: run.is_verifying)
+
+_PYTHON: Table = {
+    "sources": [
+        Patch("importlib.machinery:SourceFileLoader.get_code", sources.get_code, why="edits must wait for `restart`"),
+    ],
+    "python_seeds": [
+        Patch("random:Random.seed", seeding.seed_python, why="without a seed, each worker would draw its own values"),
+        Patch("random:seed", MethodType(seeding.seed, random._inst), how="set", why="it is bound to the old method"),
+    ],
+    "side_effects": [
+        _races("os:mkdir,makedirs", _made),
+        _races("os:remove,unlink,rmdir,rename,replace", _removed),
+        _races("shutil:rmtree,move", _removed),
+    ],
+    "harmless": [
+        for_verify("os:remove,unlink,rmdir,truncate", partial(harmless.destroy, 1)),
+        for_verify("os:rename,replace", partial(harmless.destroy, 2)),
+        for_verify("os:mkdir,makedirs", harmless.make_folder),
+        for_verify("shutil:rmtree", partial(harmless.destroy, 1)),
+        for_verify("shutil:move", partial(harmless.destroy, 2)),
+        # Before Python 3.11, pathlib keeps its own references to the functions of `os`.
+        for_verify("pathlib:Path.unlink,rmdir", partial(harmless.destroy, 1)),
+        for_verify("pathlib:Path.rename,replace", partial(harmless.destroy, 2)),
+        for_verify("pathlib:Path.mkdir", harmless.make_folder),
+    ],
+    "ending": [
+        Patch("threading:excepthook", ending.on_thread_error, why="Python goes on when a thread that trains has died"),
+        Patch("os:_exit", ending.exit_at_once, why="a run succeeds only on each worker's word"),
+        # The other forms of exec call these.
+        Patch("os:execv,execve", ending.replace_program, why="the new program cannot give the worker's word"),
+    ],
+}
+_NUMPY: Table = {
+    "arrays": [
+        Patch("numpy:savetxt,save,savez,savez_compressed", side_effects.save_array, why="all would write at once"),
+    ],
+}
+_NUMPY_RANDOM: Table = {
+    "numpy_seeds": [
+        Patch(
+            "numpy.random.bit_generator:randbits", seeding.numpy_entropy, why="it seeds generators that have no seed"
+        ),
+        Patch("numpy.random:seed", seeding.seed_numpy, why="the script's seed is part of a call's identity"),
+    ],
+}
+TABLES = {"python": _PYTHON, "numpy": _NUMPY, "numpy.random": _NUMPY_RANDOM}
