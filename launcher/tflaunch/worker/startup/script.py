@@ -14,7 +14,6 @@ from tflaunch.worker.core import sources
 from tflaunch.worker.core.failures import report_exception, report_exit
 from tflaunch.worker.core.runtime import run
 
-
 LONG_WAIT = 10.0
 
 

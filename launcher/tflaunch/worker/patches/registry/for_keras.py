@@ -31,14 +31,12 @@ def _base_of_model(module: str) -> str:
     return f"{module}:" + next((cls.__name__ for cls in keras.Model.__mro__ if cls.__module__ == module), "Trainer")
 
 
-def _writes_of(cls: type) -> str:
-    names = (name for name in vars(cls) if name.startswith(("assign", "scatter_", "batch_scatter")))
-    return f"{cls.__module__}:{cls.__name__}.{','.join(names)}"
-
-
 _TRAINER = _base_of_model("keras.src.backend.tensorflow.trainer")
 _OPS = "tensorflow.python.ops"
 _SAVING, _H5 = "keras.src.saving.saving_lib", "keras.src.legacy.saving.legacy_h5_format"
+_WRITES = ",".join(
+    name for name in vars(BaseResourceVariable) if name.startswith(("assign", "scatter_", "batch_scatter"))
+)
 _FILE_HOOKS = "on_train_begin,on_train_batch_end,on_epoch_end,on_train_end"
 
 _hidden = partial(Patch, why="under the strategy Keras crashes in `fit`, and halves a loss that is called directly")
@@ -96,7 +94,8 @@ PATCHES: Table = {
         _shard("tensorflow:data.FixedLengthRecordDataset.__init__", sharding.note_reader),
     ],
     "rehearsals": [
-        _undone(_writes_of(BaseResourceVariable)),
+        _undone(f"{_OPS}.resource_variable_ops:BaseResourceVariable.{_WRITES}"),
+        _undone(f"{_OPS}.resource_variable_ops:ResourceVariable.assign,assign_add,assign_sub"),
         _undone("tensorflow:random.Generator.skip"),
     ],
     "plain_variables": [

@@ -12,6 +12,8 @@ import pytest
 from tflaunch import clock
 from tflaunch.store.summary import Summary
 from tflaunch.worker.checkpoint import finite
+from tflaunch.worker.checkpoint.content import OF_REPORTS
+from tflaunch.worker.core.progress import Progress
 from tflaunch.worker.core.reporter import Reporter
 
 NAN, INF = math.nan, math.inf
@@ -26,15 +28,35 @@ class Hostile:
 
 def test_no_value_breaks_a_message():
     ours, theirs = socket.socketpair()
-    reporter = Reporter(theirs.detach(), 0)
-    reporter.plan = {"epoch": Hostile(), "epochs": np.int64(3), "total_steps": 10**5000}
+    reporter = Reporter(theirs.detach(), 0, progress := Progress())
+    progress.expect(plan := {"epoch": Hostile(), "epochs": np.int64(3), "total_steps": 10**5000})
     odd = {Hostile(): 1, "value": Hostile(), "huge": 10**400, "row": np.ones(3), "nan": NAN, (1, 2): Fraction(1, 2)}
-    reporter.logs = {**odd, "a\udc80\x1b[2J": np.float16(2), **dict.fromkeys(range(99), "text"), "loss": np.array(0.25)}
-    reporter.report_progress()
+    progress.show({**odd, "a\udc80\x1b[2J": np.float16(2), **dict.fromkeys(range(99), "text"), "loss": np.array(0.25)})
+    reporter.send(progress.report())
     with ours, ours.makefile() as lines:
         message = json.loads(lines.readline(), parse_constant=pytest.fail)
-    assert [message[key] for key in reporter.plan] == [None, 3, None]
+    assert [message[key] for key in plan] == [None, 3, None]
     assert message["metrics"] == {"nan": None, "(1, 2)": 0.5, "a": 2.0, "loss": 0.25}
+
+
+def test_a_stop_waits_for_every_loop_with_unsaved_steps_and_briefly_for_a_tracked_one(monkeypatch):
+    now = 100.0
+    monkeypatch.setattr("tflaunch.worker.core.progress.time", type("Time", (), {"monotonic": lambda: now}))
+    progress = Progress()
+    progress.hold_stops("a fit")
+    progress.hold_stops("one in its callback")
+    progress.release_stops("one in its callback")
+    assert progress.expects_a_step()
+    progress.release_stops("a fit")
+    progress.stepped()
+    assert not progress.expects_a_step()
+    progress.delay_stops()
+    now += 10
+    progress.stepped(counts=False)
+    now += 29
+    assert progress.expects_a_step()
+    now += 2
+    assert not progress.expects_a_step() and progress.step == 1
 
 
 def test_an_epochs_result_outranks_a_sample_that_arrives_after_it():
@@ -59,11 +81,11 @@ def test_the_clock_leaves_out_a_pause_and_tells_of_it(monkeypatch, steady, wall,
 
 
 def variable(*values, dtype="float32", group="weights"):
-    return finite.census({"variables": {group: [["w", 0]]}}, [np.array(values, dtype)])
+    return finite.census({group: [("w", 0)]}, [np.array(values, dtype)], skipped=OF_REPORTS)
 
 
 def plain(tree, *arrays):
-    return finite.census({"variables": {}, "plain": {"dict": [["state", {"dict": [["x", tree]]}]]}}, list(arrays))
+    return finite.census({}, list(arrays), {"dict": [["state", {"dict": [["x", tree]]}]]})
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "complex64", ml_dtypes.bfloat16])
