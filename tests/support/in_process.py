@@ -66,8 +66,8 @@ def together(folder, world, work, **training):
         finally:
             turn.acquire()
             runtime.begin(own)
-        for _, waits in collectives._timings:
-            waits.append(tf.constant(0.0, tf.float64))
+        if timing := collectives._timing.get():
+            timing[1].append(tf.constant(0.0, tf.float64))
         return tf.add_n(gathered) if attributes else tf.concat(gathered, 0)
 
     def serve(rank):

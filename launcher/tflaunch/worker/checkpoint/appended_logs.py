@@ -42,7 +42,7 @@ def _note(path: str, fit: int | None, rows: Iterable[int]) -> None:
 
 
 def _earlier_rows(path: str, fit: int | None = None) -> Counter[int]:
-    """An attempt writes again what the one before it lost, so a row counts as often as any one attempt has it."""
+    """The rows that attempts have noted, each as often as any one has it: an attempt writes lost rows again."""
     found: Counter[int] = Counter()
     for ledger in run.paths.internal.glob("rows-*.jsonl"):
         own: Counter[int] = Counter()
@@ -55,7 +55,7 @@ def _earlier_rows(path: str, fit: int | None = None) -> Counter[int]:
 
 
 def written() -> dict[str, list[int]]:
-    """For a checkpoint."""
+    """This run's rows in each file, for a checkpoint."""
     return {path: list(rows) for path, rows in _rows().items()}
 
 
@@ -79,7 +79,7 @@ def undo(path: str, fit: int, start: int) -> None:
 
 
 def _rewrite(path: str, start: int, first: bytes, dropped: Counter[int]) -> None:
-    """In place, since another program may hold the file open."""
+    """Put `first` at `start` and drop some rows after it. In place, since another program may hold the file open."""
     with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
         file.seek(start)
         old, kept = file.read(), [first]

@@ -45,7 +45,7 @@ class CallbackState:
                     yield key, name, value
 
     def variables(self) -> list[Any]:
-        """Callbacks keep counters in variables, and averages in models of their own."""
+        """The callbacks' own variables, such as counters, and those of their models, such as averages."""
         found = []
         for _, _, value in self._attributes():
             if is_variable(value):

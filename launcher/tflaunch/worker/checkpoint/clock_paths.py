@@ -71,7 +71,7 @@ def _redirect(writer: tuple[Any, str], own: Path, first: Path) -> None:
 
 
 def _is_new(folder: Path, inner: Path) -> bool:
-    """A folder from before this attempt is the user's, and stays as it is."""
+    """Whether a folder is empty or of this attempt. An older one is the user's, and stays as it is."""
     made = any(
         side_effects.made_in_this_attempt(str(path)) for path in (inner, *inner.parents) if path.is_relative_to(folder)
     )

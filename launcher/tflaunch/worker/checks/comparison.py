@@ -41,7 +41,7 @@ class CannotRun(Exception):
 
 
 class Comparer:
-    """All workers make the same calls, and get the same answers."""
+    """Compares rehearsals of a step. All workers make the same calls, and get the same answers."""
 
     def __init__(self, step: Step, unbuild: ExitStack, *, same_batch: bool, rewind: bool) -> None:
         self.step, self.unbuild, self.same_batch, self.rewind = step, unbuild, same_batch, rewind
@@ -63,7 +63,7 @@ class Comparer:
         return seen
 
     def compare(self, batch: Batch, whole: Observation, plan: CutPlan, *, fatal: bool = False) -> Fault | None:
-        """With `fatal`, only what comes before the update counts."""
+        """The first real difference between `whole` and a cut run. With `fatal`, only before the update."""
         cut, like = Cut.evenly(batch.rows, plan, same_batch=self.same_batch), whole.record
         with run.progress.waiting("peers"):
             record = Rehearsal(like.same_noise, like.draws, unbuild=like.unbuild)

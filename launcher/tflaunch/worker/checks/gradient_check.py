@@ -1,7 +1,7 @@
-"""Some mathematics cannot be cut by rows, and the workers would then agree on a wrong model or on wrong logs.
+"""Running a few rows whole and cut, and comparing all that the step leaves.
 
-So a few rows are run twice, whole and cut, and all that the step leaves is compared. It is done again later, since a
-term that is zero at the start hides its fault.
+Some mathematics cannot be cut by rows, and the workers would then agree on a wrong model or on wrong logs. It is done
+again later, since a term that is zero at the start hides its fault.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ def build(step: Step, batch: Batch, *, rewind: bool) -> None:
 
 
 def find_shared_lookups(step: Step, batch: Batch, *, rewind: bool) -> None:
-    """A lookup is shared if it gives no more slices when every row is there twice."""
+    """Note in the plan which lookups are shared: those that give no more slices when every row is there twice."""
     found: list[Any] = []
     for size in dict.fromkeys(min(batch.rows, size) for size in (2, 4, -(-batch.rows // 2))):
         with suppress(Exception):  # the step may need more rows
@@ -114,7 +114,7 @@ class _Search:
         self.has_zero = False  # whether the last sample left a log of a custom step at zero
 
     def among(self, batch: Batch, rows: int, size: int) -> Fault | None:
-        """A mismatch must show on two sets of rows: on one, rounding can flip a ReLU."""
+        """The fault that shows on two sets of `size` rows. On one alone, rounding can flip a ReLU."""
         faults: list[Fault] = []
         for start in sorted({0, rows - size}):
             if not (fault := self._find(batches.from_chief(batch, start, size))):
@@ -169,7 +169,7 @@ class _Search:
         return self.comparer.whole(batch, updates=False, same_noise=same_noise)
 
     def _agrees_in_blocks(self, batch: Batch, whole: Observation, *, fatal: bool) -> bool:
-        """Random values may lie in another order in the batch. If so, the plan takes it over."""
+        """Whether the cut is right with random values in another order. If so, the plan takes that over."""
         plan = replace(self.step.plan, in_blocks=True, uncut=False)
         if not self.is_first or not whole.record.draws or self.comparer.compare(batch, whole, plan, fatal=fatal):
             return False

@@ -55,7 +55,7 @@ def _checksum(value: Any, sample: int, start: int = 0, *, paths: bool = False) -
 
 
 def fingerprint_data(*data: Any) -> int | None:
-    """Of arrays, or of the tensors that a dataset starts from. Folders may differ between hosts, so only names count."""
+    """A checksum of arrays, or of a dataset's first tensors. Of paths only names count, since hosts differ."""
     leaves = optree.tree_leaves(data)
     is_dataset = bool(leaves) and isinstance(leaves[0], tf.data.Dataset)
     if is_dataset:

@@ -39,7 +39,7 @@ class Observation:
 
 
 def rehearse(step: Step, batch: Batch, cut: Cut | None, record: Rehearsal, *, rewind: bool) -> Observation:
-    """`rewind` puts the global generators back. It must be off while other threads of the input draw from them."""
+    """Run a step and undo it. `rewind` puts the global generators back: not while the input's threads use them."""
     state, eager = random_state(), tf.config.functions_run_eagerly()
     tf.config.run_functions_eagerly(True)
     try:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,16 +10,13 @@ import keras
 import tensorflow as tf
 from keras.src.utils.tracking import Tracker
 
+from tflaunch.worker.core.local import Local
 from tflaunch.worker.core.variables import backing
 
 Before = dict[int, tuple[Any, Any]]  # variables by their id, each with the value to put back
 
 
-class _Thread(threading.local):
-    undoing: tuple[Before, ...] = ()  # one for each `undone` that the thread is in
-
-
-_thread = _Thread()
+_undoing = Local[tuple[Before, ...]](())  # one for each `undone` that the thread is in
 
 
 def keep(before: Before, variable: Any) -> None:
@@ -33,11 +29,10 @@ def keep(before: Before, variable: Any) -> None:
 def undone() -> Iterator[Before]:
     """Put back every variable that this thread writes meanwhile."""
     before: Before = {}
-    outer, _thread.undoing = _thread.undoing, (*_thread.undoing, before)
     try:
-        yield before
+        with _undoing.set((*_undoing.get(), before)):
+            yield before
     finally:
-        _thread.undoing = outer
         while before:
             variable, value = before.popitem()[1]
             variable.assign(value, read_value=False)
@@ -45,7 +40,7 @@ def undone() -> Iterator[Before]:
 
 def note_write(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
     """For the methods that change a variable, or a generator's state."""
-    for before in _thread.undoing:
+    for before in _undoing.get():
         if tf.executing_eagerly():
             keep(before, backing(self.state) if isinstance(self, tf.random.Generator) else self)
     return original(self, *args, **kwargs)

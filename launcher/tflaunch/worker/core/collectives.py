@@ -17,6 +17,7 @@ import numpy as np
 import tensorflow as tf
 
 from tflaunch.worker.core import strategy
+from tflaunch.worker.core.local import Local
 from tflaunch.worker.core.runtime import run
 
 Tensor = Any
@@ -30,8 +31,9 @@ MAX_BUCKETS = 8
 _SLOT = 256  # bytes that each worker brings to a meeting; more takes a second exchange
 _CHUNK = 2**24
 
-_compiling = False
-_timings: list[tuple[Any, list[Tensor]]] = []
+_compiling = Local(False)
+is_compiling = _compiling.get
+_timing = Local[tuple[Any, list[Tensor]] | None](None)  # a graph, and the seconds of its exchanges
 
 
 def current_graph() -> Any:
@@ -41,11 +43,9 @@ def current_graph() -> Any:
 @contextmanager
 def timed() -> Iterator[list[Tensor]]:
     """Collects the seconds that each exchange takes, but for those in a nested function or branch."""
-    _timings.append((current_graph(), []))
-    try:
-        yield _timings[-1][1]
-    finally:
-        _timings.pop()
+    seconds: list[Tensor] = []
+    with _timing.set((current_graph(), seconds)):
+        yield seconds
 
 
 def _clock_after(tensor: Tensor) -> Tensor:
@@ -66,17 +66,9 @@ def _group(on_host: bool) -> tuple[int, str, str, Tensor]:
 @contextmanager
 def compiled(wanted: bool) -> Iterator[None]:
     """Mark the ops made meanwhile for XLA, or keep them from it. It has no kernels for collectives across workers."""
-    global _compiling
-    outer, _compiling = _compiling, wanted
-    try:
-        with tf.xla.experimental.jit_scope(wanted) if wanted != outer and current_graph() else nullcontext():
-            yield
-    finally:
-        _compiling = outer
-
-
-def is_compiling() -> bool:
-    return _compiling
+    changes = wanted != is_compiling() and current_graph()
+    with _compiling.set(wanted), tf.xla.experimental.jit_scope(wanted) if changes else nullcontext():
+        yield
 
 
 @compiled(False)
@@ -84,7 +76,8 @@ def _collective(op: Any, flat: Tensor, on_host: bool, **attributes: Any) -> Tens
     group_key, device, hint, token = _group(on_host)
     size = flat.shape[0] if flat.shape[0] is not None else tf.size(flat)
     kind = _DTYPES.index(flat.dtype) + 4 * bool(attributes)
-    began = _clock_after(flat) if _timings and _timings[-1][0] is current_graph() else None
+    timing = _timing.get()
+    began = _clock_after(flat) if timing and timing[0] is current_graph() else None
     with tf.device(device), tf.control_dependencies([] if began is None else [began]):
         result = op(
             input=flat,
@@ -95,9 +88,9 @@ def _collective(op: Any, flat: Tensor, on_host: bool, **attributes: Any) -> Tens
             communication_hint=hint,
             **attributes,
         )
-    if began is not None:
+    if timing and began is not None:
         with tf.device("CPU:0"):
-            _timings[-1][1].append(_clock_after(result) - began)
+            timing[1].append(_clock_after(result) - began)
     return result
 
 
@@ -120,8 +113,8 @@ def wire_type(dtype: Any) -> Any:
 
 
 def _buckets(tensors: Sequence[Tensor], alike: bool) -> Iterator[tuple[Any, list[int]]]:
-    """One exchange for each dtype, unless there is much to send. Then the last layers' gradients, which are ready
-    first, travel while the backward pass goes on.
+    """Group tensors into exchanges: one for each dtype, unless there is much to send. Then the last layers' gradients,
+    which are ready first, travel while the backward pass goes on.
     """
     for dtype in _DTYPES:
         members = [index for index, tensor in enumerate(tensors) if wire_type(tensor.dtype) == dtype]
@@ -170,7 +163,7 @@ def _padded(data: bytes, size: int) -> Tensor:
 
 
 def _round_up(size: int) -> int:
-    """To few distinct sizes, as TensorFlow keeps a record for each."""
+    """Round a size up to one of a few, as TensorFlow keeps a record for each."""
     return max(_SLOT, 1 << (size - 1).bit_length())
 
 

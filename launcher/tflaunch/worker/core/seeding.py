@@ -25,7 +25,7 @@ def given() -> list[Any]:
 
 
 def _entropy(bits: int = 128) -> int:
-    """Stands in for the system's. It is counted by calling function, so what one rank alone does shifts no other."""
+    """Bits from the run's seed, counted by calling function so that what one rank alone does shifts no other."""
     frame = caller("random", "numpy")
     site = (frame.f_globals.get("__name__", ""), frame.f_code.co_name)
     _draws()[site] += 1

@@ -6,7 +6,6 @@ import hashlib
 import os
 import shutil
 import tempfile
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import Any
 
 from tflaunch.store.files import locked
 from tflaunch.worker.core.frames import caller, is_user_file
+from tflaunch.worker.core.local import Local
 from tflaunch.worker.core.runtime import per_run, run
 
 MADE, REMOVED = "mkdir", "remove"
@@ -21,11 +21,12 @@ MADE, REMOVED = "mkdir", "remove"
 _writes = per_run(
     dict[str, tuple[int, int]]
 )  # by path: the meeting after which it was last written, and how often since
-_thread = threading.local()
+_is_ours, _has_turn, _is_writing = Local(False), Local(False), Local(False)
+is_writing = _is_writing.get
 
 
 def local_path(path: Any) -> str | None:
-    """None for an open file or a URL."""
+    """The absolute path, or None for an open file or a URL."""
     if not isinstance(path, str | os.PathLike) or "://" in (text := os.fsdecode(path)):
         return None
     return os.path.abspath(text)
@@ -48,10 +49,10 @@ def made_in_this_attempt(path: str) -> bool:
 def tolerate(action: str, error: type[OSError], original: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call a function that makes or removes a path, and drop its error if another worker has done the deed."""
     path = local_path(args[0]) if args else None
-    if not path or getattr(_thread, "ours", False) or not is_user_file(caller("pathlib").f_code.co_filename):
+    if not path or _is_ours.get() or not is_user_file(caller("pathlib").f_code.co_filename):
         return original(*args, **kwargs)
     mark, me = _mark(action, path), f"{run.attempt} {run.rank}"
-    with one_at_a_time(), _as_ours():
+    with one_at_a_time(), _is_ours.set(True):
         existed = os.path.lexists(path)
         try:
             result = original(*args, **kwargs)
@@ -69,26 +70,13 @@ def tolerate(action: str, error: type[OSError], original: Any, /, *args: Any, **
 
 
 @contextmanager
-def _as_ours() -> Iterator[None]:
-    outer, _thread.ours = getattr(_thread, "ours", False), True
-    try:
-        yield
-    finally:
-        _thread.ours = outer
-
-
-@contextmanager
 def one_at_a_time() -> Iterator[None]:
-    """Among the workers that share this host's run folder."""
-    if getattr(_thread, "holds_turn", False) or run.world == 1:
+    """Take turns with the workers that share this host's run folder."""
+    if _has_turn.get() or run.world == 1:
         yield
         return
-    with run.progress.waiting("turn"), locked(run.scratch / "turn"), run.progress.waiting(None):
-        _thread.holds_turn = True
-        try:
-            yield
-        finally:
-            _thread.holds_turn = False
+    with run.progress.waiting("turn"), locked(run.scratch / "turn"), run.progress.waiting(None), _has_turn.set(True):
+        yield
 
 
 def stand_in(path: Any) -> str:
@@ -99,12 +87,8 @@ def stand_in(path: Any) -> str:
     return str(scratch / name)
 
 
-def is_writing() -> bool:
-    return getattr(_thread, "writing", False)
-
-
 def write_once(path: str, write: Callable[[str], object], *, in_place: bool = False) -> None:
-    """The first worker to arrive writes, and the others wait until the file is whole.
+    """Write a file once. The first worker to arrive writes, and the others wait until the file is whole.
 
     Nobody waits for a particular rank, so it also works when one rank alone writes, or each writes its own path.
     """
@@ -121,18 +105,14 @@ def write_once(path: str, write: Callable[[str], object], *, in_place: bool = Fa
         # A worker that lags must not put an older version over a newer one either.
         if run.world > 1 and claim.exists() and tuple(map(int, claim.read_text().split())) >= mine:
             return
-        _thread.writing = True
-        try:
-            with _as_ours():
-                write(path) if in_place else write_aside(path, write)
-        finally:
-            _thread.writing = False
+        with _is_writing.set(True), _is_ours.set(True):
+            write(path) if in_place else write_aside(path, write)
         if run.world > 1:
             claim.write_text("{} {}".format(*mine))
 
 
 def write_aside(path: str, write: Callable[[str], object]) -> None:
-    """Writers add suffixes and shards, so they get a folder, whose files are then moved into place."""
+    """Write into a new folder and move its files into place. A folder, since writers add suffixes and shards."""
     folder, name = os.path.split(path)
     if not os.access(folder, os.W_OK) or (os.path.exists(path) and not os.path.isfile(path)):
         write(path)  # a device, or an error that should name the real path
@@ -141,7 +121,7 @@ def write_aside(path: str, write: Callable[[str], object]) -> None:
     for stale in Path(folder).glob(prefix + "*"):  # from an attempt that was killed while it wrote
         if not stale.name.startswith(f"{prefix}{run.attempt}-"):
             shutil.rmtree(stale, ignore_errors=True)
-    with _as_ours(), tempfile.TemporaryDirectory(prefix=f"{prefix}{run.attempt}-", dir=folder) as aside:
+    with _is_ours.set(True), tempfile.TemporaryDirectory(prefix=f"{prefix}{run.attempt}-", dir=folder) as aside:
         write(os.path.join(aside, name))
         for written in os.listdir(aside):
             os.replace(os.path.join(aside, written), os.path.join(folder, written))

@@ -17,6 +17,7 @@ from tensorflow.python.eager import context
 
 from tflaunch import fence
 from tflaunch.worker.core.frames import caller
+from tflaunch.worker.core.local import Local
 from tflaunch.worker.core.runtime import run
 
 Strategy = tf.distribute.MultiWorkerMirroredStrategy
@@ -26,7 +27,8 @@ _instance: Any = None
 _building = False
 _connected = False
 _lock = threading.RLock()
-_thread = threading.local()
+_as_one = Local(False)
+as_one_process = _as_one.get
 
 
 def is_building() -> bool:
@@ -38,7 +40,7 @@ def is_ours(strategy: Any) -> bool:
 
 
 def asked_by_script() -> bool:
-    """Keras 3 must see no strategy, and then behaves as in one process. The script sees the real one."""
+    """Whether the caller may see the strategy. Keras 3 must not, and then behaves as in one process."""
     package = caller().f_globals.get("__name__", "").partition(".")[0]
     return package not in ("keras", "tf_keras", "tensorflow") and not as_one_process()
 
@@ -47,23 +49,17 @@ def in_scope() -> bool:
     return bool(distribute_lib.has_strategy())
 
 
-def as_one_process() -> bool:
-    return getattr(_thread, "as_one", False)
-
-
 @contextmanager
 def suspended(*, as_one: bool = False) -> Iterator[None]:
     """Leave any strategy scope for a while. With `as_one`, the script's own code sees a single replica too."""
     graph = tf.compat.v1.get_default_graph()
-    scopes, creators, was_one = graph._distribution_strategy_stack, graph._variable_creator_stack, as_one_process()
-    graph._distribution_strategy_stack = []
-    if scopes:
-        graph._variable_creator_stack = []
-    _thread.as_one = as_one or was_one
+    scopes, creators = graph._distribution_strategy_stack, graph._variable_creator_stack
+    graph._distribution_strategy_stack, graph._variable_creator_stack = [], [] if scopes else creators
     try:
-        yield
+        with _as_one.set(as_one or as_one_process()):
+            yield
     finally:
-        graph._distribution_strategy_stack, graph._variable_creator_stack, _thread.as_one = scopes, creators, was_one
+        graph._distribution_strategy_stack, graph._variable_creator_stack = scopes, creators
 
 
 @contextmanager

@@ -19,7 +19,7 @@ _compared: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def compare(subject: Subject, described: dict[str, Description], more: dict[str, Any]) -> None:
-    """All workers must call. `more` has settings that are no part of the descriptions."""
+    """Stop the run if the workers' settings differ, those in `more` included. All workers must call."""
     if run.world == 1 or not run.settings.training.guard:
         return
     own = {part: _comparable(description, part, subject.own_data) for part, description in described.items()}
@@ -44,7 +44,7 @@ def compare(subject: Subject, described: dict[str, Description], more: dict[str,
 
 
 def compare_once(name: str, trained: Any) -> None:
-    """For the model or the optimizer of a loop that the script writes itself, at its first step."""
+    """Compare the model or the optimizer of a loop that the script writes itself, at its first step."""
     if run.world > 1 and trained not in _compared:
         _compared.add(trained)
         subject = Subject("loop", {name: trained}, own_data=run.settings.training.input == "own")
@@ -53,7 +53,7 @@ def compare_once(name: str, trained: Any) -> None:
 
 
 def _comparable(description: Description, part: str, own_data: bool) -> dict[str, str]:
-    """Seeds may differ, since all take the chief's. Bytecode does between versions of Python."""
+    """What must agree. Not seeds, since all take the chief's, nor bytecode, which differs between Pythons."""
     if own_data and part == "arguments":
         return {}  # batch sizes and class weights follow each worker's data
     extras = {} if own_data or part == "callbacks" else description.extras

@@ -56,7 +56,7 @@ class Subject:
         return distinct({"": found})[""]
 
     def layers(self) -> list[Any]:
-        """A Sequential gains an input layer and a graph when it is built, which change nothing."""
+        """The layers, but for the input layer and the graph that a Sequential gains when it is built."""
         found = [layer for value in self.objects.values() if is_layer(value) for layer in value._flatten_layers()]
         graphs = {id(getattr(layer, "_functional", None)) for layer in found}
         return [layer for layer in found if id(layer) not in graphs and type(layer).__name__ != "InputLayer"]
@@ -141,7 +141,7 @@ class _Item(Description):
 
 
 def describe(subject: Subject, described: dict[str, Description], arrays: int | None = None) -> Call:
-    """All workers must call. `arrays` is the guard's checksum of the data, which older checkpoints know a call by."""
+    """Describe a call. All workers must. `arrays` is the guard's checksum, which older checkpoints know it by."""
     where, item = place.here(), _Item()
     item.add("", where.items)
     variables, layers = subject.variables(), subject.layers()
@@ -172,7 +172,7 @@ def describe(subject: Subject, described: dict[str, Description], arrays: int | 
 
 
 def _data(subject: Subject, own: list[Any]) -> dict[str, Any]:
-    """The chief's stands for all, unless each has its own."""
+    """Digests of the data and its seeds. The chief's stand for all, unless each has its own."""
     found = None
     if run.is_chief or subject.own_data:
         data = Data([subject.arguments.get(name) for name in _DATA], own)

@@ -112,7 +112,7 @@ class Data(Description):
         return super().instance(key, value, extra)
 
     def _graph(self, key: str, graph: Any) -> str:
-        """A traced function holds the values of all that it read. Its names are numbered, and give only an order."""
+        """A digest of a traced function, which holds all the values that it read. Its names give only an order."""
         definition = graph.as_graph_def()
         made = sorted(definition.library.function, key=lambda one: one.signature.name.rpartition("_")[2].zfill(12))
         bodies = [definition.node, *(function.node_def for function in made)]
@@ -141,7 +141,7 @@ class Data(Description):
 
 @functools.cache
 def _moving_folders() -> re.Pattern[str]:
-    """Each host keeps the project and the run elsewhere, and each attempt names its temporary folders anew."""
+    """Matches the project and the run, which each host keeps elsewhere, and each attempt's temporary folders."""
     ours = map(re.escape, (run.settings.run_dir, str(run.project)))
     return re.compile(f"^({'|'.join(ours)}|{re.escape(tempfile.gettempdir())}/[^/]+)")
 
@@ -156,7 +156,7 @@ def _files(names: list[str], *, with_folders: bool) -> Iterator[tuple[str, os.st
 
 
 def _named_by(name: str, with_folders: bool) -> Iterator[str]:
-    """Code that opens files may join their names to a folder's. The script's own folders hold its output too."""
+    """The files that a name may mean, as a folder or a pattern too. Not the script's folders, which hold output."""
     if not with_folders or len(name) > 4096 or os.path.isfile(name):
         yield name
         return
@@ -172,7 +172,7 @@ def _named_by(name: str, with_folders: bool) -> Iterator[str]:
 
 
 def _stamps(files: list[tuple[str, os.stat_result]]) -> Iterator[list[int]]:
-    """Content is the same on every host, and after a script has written it anew. Times are not, but they are quick."""
+    """Each file's size and content, which is the same on every host. Beyond a limit its time, which is quick."""
     room = READ_BYTES
     for number, (path, found) in enumerate(files):
         run.progress.tick()

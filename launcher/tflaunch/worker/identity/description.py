@@ -77,7 +77,7 @@ def user_classes(cls: type) -> list[type]:
 
 
 def _is_users_code(module: str | None, file: str) -> bool:
-    """A framework is a library wherever it is installed, as with `pip install --target`."""
+    """Whether the user wrote it. A framework is a library wherever it is installed, as with `--target`."""
     return is_user_file(file) and (module or "").partition(".")[0] not in FRAMEWORKS
 
 
@@ -171,7 +171,7 @@ class Description:
         return self.instance(key, value, extra)
 
     def text(self, value: str, extra: bool) -> str | None:
-        """A path in the user's own objects is taken for a place to write to."""
+        """The text for a string. A path in the user's own objects has none: it is taken for a place to write to."""
         if extra:
             return None if _PATH.search(value) else _short(repr(_CLOCK_OR_ADDRESS.sub("#", value)))
         return _short(repr(value))
@@ -267,7 +267,7 @@ class Description:
 
 
 def _is_clock_reading(value: Any) -> bool:
-    """A monotonic clock starts near zero, where settings lie too. But those have few digits."""
+    """Whether a number was read from a clock. Settings lie near a monotonic one too, but have few digits."""
     if not isinstance(value, int | float) or value < 10:
         return False
     clocks, age = (time.time, time.monotonic, time.perf_counter), time.monotonic() - LOADED_AT

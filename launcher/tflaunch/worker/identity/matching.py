@@ -70,7 +70,7 @@ class Choice:
 
 
 def choose(call: Call, candidates: Sequence[Candidate], trails: set[str], has_line: Callable[[int], bool]) -> Choice:
-    """`trails` names the calls during which the model had the weights that it has now."""
+    """Pick a call's checkpoint. `trails` names the calls during which the model had its present weights."""
     near = [one for one in candidates if _same_lines(one.call, call, has_line)]
     fitting: list[tuple[int, Candidate, bool]] = []
     for one in near:
@@ -158,7 +158,7 @@ def _same_lines(saved: Call, call: Call, has_line: Callable[[int], bool]) -> boo
 
 
 def _has_own_weights(one: Candidate, call: Call, candidates: Sequence[Candidate], trails: set[str]) -> bool:
-    """Also those of a later stage of the script. But the next round of a loop begins with them by right."""
+    """Whether the call begins with weights of that call or a later stage. A loop's next round does so by right."""
     later = [other.call for other in candidates if other.fit > one.fit and "parts" in other.call]
     rounds = [other for other in later if other["site"] == one.call["site"]]
     if any(other["parts"]["start"] == call["parts"]["start"] for other in rounds):

@@ -48,7 +48,7 @@ def describe(variables: list[Any], trained: set[int]) -> tuple[dict[str, str], b
 
 
 def mark(variables: list[Any]) -> str:
-    """Quick to take, and different after each step."""
+    """A digest of some weights that is quick to take, and different after each step."""
     floats = [variable for variable in variables if backing(variable).dtype.is_floating]
     return digest([_sample(variable) for variable in floats[:: -(len(floats) // _MARKED | 1)]])
 
@@ -76,7 +76,7 @@ class Trail:
 
 
 def note_save() -> None:
-    """The script saves a model, perhaps in mid-epoch or with its averages swapped in."""
+    """Mark every open trail, as the script saves a model, perhaps in mid-epoch or with averages swapped in."""
     for trail in list(_open()):
         trail.note()
 

@@ -96,7 +96,7 @@ class FitState:
                 self._marks[epoch] = random_state()
 
     def _may_set_generators(self) -> bool:
-        """Not while the input's threads draw from them, and not with the chief's where each worker has its own."""
+        """False while the input's threads draw from them, and where a worker has its own and not the chief's."""
         return not any(source.traits.runs_python or (source.own and not run.is_chief) for source in self._sources)
 
     # Saving
@@ -193,7 +193,7 @@ class FitState:
             layer.trainable = is_trainable
 
     def _batches_done(self, saved: FitContent) -> int:
-        """In this attempt's batches, whose size may follow the worker count."""
+        """The position in the epoch, in this attempt's batches, whose size may follow the worker count."""
         batches, length, new_length = saved.position.batches, saved.length, self._source.length
         if batches and length and new_length and length != new_length:
             run.notice(

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -20,6 +19,7 @@ from tflaunch.worker.checks import guard
 from tflaunch.worker.core import collectives
 from tflaunch.worker.core.frames import call_site, is_from_keras
 from tflaunch.worker.core.generators import random_state, set_random_state
+from tflaunch.worker.core.local import Local
 from tflaunch.worker.core.private import overwrite
 from tflaunch.worker.core.runtime import per_run, run
 from tflaunch.worker.identity import agreement, call
@@ -34,26 +34,12 @@ _HOOKS = ("on_epoch_begin", "on_train_batch_end", "on_test_begin", "on_test_batc
 _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 
 _fits: Callable[[], list[Fit]] = per_run(list)  # those in progress, outermost first
-_thread = threading.local()
+# What becomes of the epoch iterators that Keras makes. None leaves them as they are.
+make_source = Local[Callable[[Any], object] | None](None)
 
 
 def active() -> Fit | None:
     return _fits()[-1] if _fits() else None
-
-
-@contextmanager
-def feeding(make_source: Callable[[Any], object] | None) -> Iterator[None]:
-    """Decide what becomes of the epoch iterators that Keras makes meanwhile. None leaves them as they are."""
-    outer, _thread.make_source = getattr(_thread, "make_source", None), make_source
-    try:
-        yield
-    finally:
-        _thread.make_source = outer
-
-
-def attach(iterator: Any) -> None:
-    if make_source := getattr(_thread, "make_source", None):
-        make_source(iterator)
 
 
 class Fit:
@@ -93,7 +79,7 @@ class Fit:
             initial_epoch = self.model._initial_epoch
             _fits().append(self)
             try:
-                with feeding(self._add_source):
+                with make_source.set(self._add_source):
                     history = original(self.model, **self._arguments)
             finally:
                 _fits().pop()
@@ -168,9 +154,8 @@ class Fit:
         with run.progress.doing("callback"):
             theirs()
         self._has_batch_hooks = any(collectives.share(own_hooks))
-        saver().begin(
-            self.number, lambda packer: finite.census(packer.variables(model_state(self.model)), packer.arrays)
-        )
+        state = model_state(self.model)
+        saver().begin(self.number, lambda packer: finite.census(packer.variables(state), packer.arrays))
         self._state.begin(callbacks.callbacks, self.saved)
         self._began_at = time.monotonic()
 

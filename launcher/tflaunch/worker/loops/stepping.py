@@ -22,7 +22,7 @@ from tflaunch.worker.step.step import Ballot, Step
 
 
 def optimizers(model: Any) -> list[Any]:
-    """A custom step may use several, as a GAN does."""
+    """The model's optimizers. A custom step may use several, as a GAN does."""
     return [value for _, value in sorted(vars(model).items()) if isinstance(value, keras.optimizers.Optimizer)]
 
 

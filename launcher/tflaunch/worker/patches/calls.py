@@ -57,7 +57,7 @@ def evaluate(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
     with (
         strategy.suspended(),
         run.progress.doing("callback"),
-        fitting.feeding(lambda iterator: Source(iterator, own=True)),
+        fitting.make_source.set(lambda iterator: Source(iterator, own=True)),
     ):
         return original(self, **arguments)
 
@@ -71,7 +71,7 @@ def predict(original: Any, self: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
 
 def alone(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
     localize(self.metrics_variables)
-    with strategy.suspended(), run.progress.doing("prepare"), fitting.feeding(None):
+    with strategy.suspended(), run.progress.doing("prepare"), fitting.make_source.set(None):
         return original(self, *args, **kwargs)
 
 
@@ -112,7 +112,8 @@ def _train_on_one(stepper: Stepper, batch: Batch) -> Any:
 def make_iterator(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
     with run.progress.doing("prepare"):
         original(self, *args, **kwargs)
-        fitting.attach(self)
+        if make_source := fitting.make_source.get():
+            make_source(self)
 
 
 def begin_training(original: Any, self: Any, logs: Any = None) -> None:

@@ -29,7 +29,7 @@ def replace_program(original: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def on_thread_error(original: Any, args: Any) -> None:
-    """Python goes on when a thread raises. But one that was training leaves the weights half done, and its peers waiting."""
+    """Fail the worker if the thread was training. That leaves the weights half done, and its peers waiting."""
     error = args.exc_value
     if run.reporter.is_worker and isinstance(error, Exception) and not threading.current_thread().daemon:
         modules = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(args.exc_traceback)}

@@ -1,4 +1,4 @@
-"""Under `verify`, which runs the script several times, nothing of the user's may be removed or replaced.
+"""Keeping the trials of `verify`, which runs the script several times, from removing or replacing the user's files.
 
 It goes by the file and not by the caller: whoever asks, and however the arguments are given, the call is skipped unless
 all that it would destroy was made in this trial.
@@ -8,18 +8,18 @@ from __future__ import annotations
 
 import inspect
 import os
-import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from tflaunch.worker.core.frames import caller, is_user_file
+from tflaunch.worker.core.local import Local
 from tflaunch.worker.core.runtime import run
 from tflaunch.worker.core.side_effects import local_path, stand_in
 
 _STAMP_LAG = 0.05  # seconds: files are stamped by a coarser clock
-_thread = threading.local()
+_is_allowed = Local(False)
 
 
 def _paths(function: Any, count: int, args: Any, kwargs: Any) -> list[Path]:
@@ -30,21 +30,18 @@ def _paths(function: Any, count: int, args: Any, kwargs: Any) -> list[Path]:
 
 def destroy(count: int, original: Any, /, *args: Any, **kwargs: Any) -> Any:
     """For a function that destroys its first `count` arguments."""
-    if getattr(_thread, "is_allowed", False):
+    if _is_allowed.get():
         return original(*args, **kwargs)
     paths = _paths(original, count, args, kwargs)
     if any(value is not None for key, value in kwargs.items() if key.endswith("dir_fd")) or not _may_go(paths):
         return paths[-1] if count == 2 else None
-    _thread.is_allowed = True
-    try:
+    with _is_allowed.set(True):
         return original(*args, **kwargs)
-    finally:
-        _thread.is_allowed = False
 
 
 def _may_go(paths: list[Path]) -> bool:
-    """The script may have only appended to a file that looks new, so it may no more than give one a free name, as the
-    end of a safe download does. Libraries may also clear their own temporary files away.
+    """Whether these may be destroyed. The script may have only appended to a file that looks new, so it may only give
+    one a free name, as the end of a safe download does. Libraries may also clear their own temporary files away.
     """
     if all(Path(os.path.realpath(path)).is_relative_to(os.path.realpath(run.paths.root)) for path in paths):
         return True
@@ -62,7 +59,7 @@ def _change_times(path: Path) -> Iterator[float]:
 
 
 def make_folder(original: Any, /, *args: Any, **kwargs: Any) -> None:
-    """The script believes that it has cleared its output folder away."""
+    """Make a folder unless it is there, since the script believes that it has cleared it away."""
     is_users = is_user_file(caller("pathlib").f_code.co_filename)
     if not (is_users and os.path.lexists(_paths(original, 1, args, kwargs)[0])):
         original(*args, **kwargs)

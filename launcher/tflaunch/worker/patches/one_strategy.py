@@ -16,7 +16,7 @@ def build_first(original: Any, self: Any) -> None:
 
 
 def assign_devices(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
-    """A script that hides all GPUs gets its wish."""
+    """Give the worker its own GPU again, unless the script has hidden them all."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and "CUDA_VISIBLE_DEVICES" in run.launch_env:
         os.environ["CUDA_VISIBLE_DEVICES"] = run.launch_env["CUDA_VISIBLE_DEVICES"]
     original(self, *args, **kwargs)

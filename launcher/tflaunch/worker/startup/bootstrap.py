@@ -57,7 +57,7 @@ def _check_preload(preload: warm.Preload, agent_fd: int, argv: list[str]) -> Non
 
 
 def _dump_stacks_on_request() -> None:
-    """faulthandler needs no GIL, so it works whatever the worker is stuck in."""
+    """Write all stacks on SIGUSR2. faulthandler needs no GIL, so it works whatever the worker is stuck in."""
     faulthandler.enable()
     stack = run.paths.worker_stack(run.attempt, run.rank)
     pending = stack.with_suffix(".new")

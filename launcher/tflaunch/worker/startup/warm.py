@@ -49,13 +49,13 @@ class Preload:
     added: dict[str, str]  # to the environment, by the imports themselves
 
     def suits(self, script: str) -> bool:
-        """A neighbour of the script named like a loaded module would lose to it, where under `python` it wins."""
+        """False if a neighbour of the script is named like a loaded module. Under `python` the neighbour would win."""
         folder = os.path.dirname(os.path.realpath(script))
         return not any(module.name in sys.modules for module in pkgutil.iter_modules([folder]))
 
 
 def preload(script: str, known_env: dict[str, str] | None) -> Preload | None:
-    """None where forking would not be safe, or the import fails: a cold worker then reports that."""
+    """Import TensorFlow and Keras. None if forking would not be safe, or if it fails: a cold worker reports that."""
     if sys.platform != "linux" or os.environ.get("TFLAUNCH_COLD_START") == "1":
         return None
     source = ""

@@ -7,7 +7,6 @@ which is why added losses and custom steps need no help. Whatever does not obey 
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -18,9 +17,8 @@ from keras.src.backend.common import masking
 
 from tflaunch.worker.core import collectives, strategy
 from tflaunch.worker.core.collectives import Tensor
+from tflaunch.worker.core.local import Local
 from tflaunch.worker.core.runtime import run
-
-_thread = threading.local()
 
 
 @dataclass
@@ -123,7 +121,7 @@ class Cut:
 
     @classmethod
     def _uncut(cls, rows: Any, plan: CutPlan) -> Cut:
-        """All run every row, and only the chief's count. So they agree even where augmentation or rounding differ."""
+        """A cut in which all run every row, and only the chief's count. So they agree where rounding differs too."""
         cut = cls(rows, 0 * rows, rows * int(run.is_chief), plan, same_batch=True)
         cut.size, cut.weight, cut.inverse = rows, tf.constant(float(run.is_chief)), tf.constant(1.0)
         return cut
@@ -232,33 +230,13 @@ def count_rows(tensor: Any) -> Any:
     return tf.cast(tensor.nrows(), tf.int32) if isinstance(tensor, tf.RaggedTensor) else tf.shape(tensor)[0]
 
 
-def current() -> Cut | None:
-    return getattr(_thread, "cut", None)
-
-
-def rehearsal() -> Rehearsal | None:
-    return getattr(_thread, "rehearsal", None)
-
-
-@contextmanager
-def cutting(cut: Cut | None) -> Iterator[None]:
-    outer, _thread.cut = current(), cut
-    try:
-        yield
-    finally:
-        _thread.cut = outer
-
-
-@contextmanager
-def rehearsing(record: Rehearsal | None) -> Iterator[None]:
-    outer, _thread.rehearsal = rehearsal(), record
-    try:
-        yield
-    finally:
-        _thread.rehearsal = outer
+_cut, _rehearsal = Local[Cut | None](None), Local[Rehearsal | None](None)
+current, cutting = _cut.get, _cut.set
+rehearsal, rehearsing = _rehearsal.get, _rehearsal.set
 
 
 @contextmanager
 def in_step(cut: Cut | None) -> Iterator[None]:
+    """Run code as a step sees the world: as one process, with this cut."""
     with strategy.suspended(as_one=True), cutting(cut):
         yield

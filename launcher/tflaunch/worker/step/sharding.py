@@ -33,7 +33,7 @@ def note_reader(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def shard(data: Any) -> Any | None:
-    """None where the data is not a dataset that ends in row-wise steps and one batching step."""
+    """This worker's part. None unless the data is a dataset that ends in row-wise steps and one batching step."""
     steps: list[tuple[str, dict[str, Any]]] = []
     while hasattr(data, "_tflaunch_step"):
         data, name, arguments = data._tflaunch_step

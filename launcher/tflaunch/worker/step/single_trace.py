@@ -7,7 +7,6 @@ variables outside the trace. It must be built first: an unbuilt one would leave 
 from __future__ import annotations
 
 import pickle
-import threading
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -17,9 +16,10 @@ from keras.src import backend
 from tflaunch.worker.core import strategy
 from tflaunch.worker.core.frames import is_from_keras
 from tflaunch.worker.core.generators import random_state
+from tflaunch.worker.core.local import Local
 from tflaunch.worker.step import cut as cuts
 
-_thread = threading.local()
+_is_tracing = Local(False)
 
 
 def trace(model: Any, make: Callable[[], Any]) -> Any:
@@ -30,15 +30,13 @@ def trace(model: Any, make: Callable[[], Any]) -> Any:
     with cuts.in_step(None), backend.name_scope(optimizer.name, caller=optimizer):
         optimizer.build(model.trainable_weights)
     optimizer.built = True
-    before, _thread.is_tracing = pickle.dumps(random_state()), True
-    try:
+    before = pickle.dumps(random_state())
+    with _is_tracing.set(True):
         function = make()
-    finally:
-        _thread.is_tracing = False
     # One process keeps its second trace, with the seeds and values that this one drew.
     return function if pickle.dumps(random_state()) == before else make()
 
 
 def add_metric_variable(original: Any, *args: Any, **kwargs: Any) -> Any:
-    with strategy.outside_trace() if getattr(_thread, "is_tracing", False) else nullcontext():
+    with strategy.outside_trace() if _is_tracing.get() else nullcontext():
         return original(*args, **kwargs)

@@ -17,7 +17,7 @@ def in_order(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def fix_cycle_length(original: Any, dataset: Any, captured: Any, cycle_length: Any, *args: Any, **kwargs: Any) -> Any:
-    """To what TensorFlow's ComputeCycleLength gives on the machine where the run was started."""
+    """Set it to what TensorFlow's ComputeCycleLength gives on the machine where the run was started."""
     if tf.get_static_value(cycle_length) != tf.data.AUTOTUNE:
         return original(dataset, captured, cycle_length, *args, **kwargs)
     cpus, calls = run.settings.training.cpus, int(tf.get_static_value(args[-1]) or 0) if len(args) > 1 else None

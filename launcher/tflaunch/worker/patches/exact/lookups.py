@@ -93,7 +93,7 @@ def mark(cut: Cut, table: Any, slices: Any) -> None:
 
 
 def _next_kinds(cut: Cut, table: Any, learned: list[list[bool]], turns: list[int]) -> list[bool]:
-    """A trace need not show the lookups that an eager run did: a nested tf.function gives all its slices as one."""
+    """Which lookups are shared. A trace need not show them all: a nested tf.function gives its slices as one."""
     key, seen = id(backing(table)), cut.notes.gradients_of
     kinds = learned[min(seen.count(key), len(learned) - 1)]
     seen.append(key)

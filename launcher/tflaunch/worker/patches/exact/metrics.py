@@ -56,7 +56,7 @@ def update_state(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _add_up_change(cut: Cut, metric: Any, update: Any, per_batch: bool) -> Any:
-    """A mean that is given one number per batch, such as the loss, takes the workers' average of it."""
+    """Update by all workers' changes. A mean of one number per batch, such as the loss, takes their average."""
     before = {id(variable): backing(variable).read_value() for variable in metric.variables}
     with cuts.cutting(None):
         returned = update()

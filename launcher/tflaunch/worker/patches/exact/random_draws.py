@@ -72,7 +72,7 @@ def draw(original: Any, shape: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _can_skip_ahead(op: Any, shape: Any, kwargs: dict[str, Any]) -> bool:
-    """Philox makes four of dropout's floats for each step of its counter, so other workers' rows need not be drawn."""
+    """Whether other workers' rows need not be drawn: Philox makes four floats for each step of its counter."""
     per_row, algorithm = shape[1:].num_elements(), tf.get_static_value(kwargs.get("alg", 0))
     is_philox = algorithm in (tf.random.Algorithm.PHILOX.value, tf.random.Algorithm.AUTO_SELECT.value)
     is_uniform = getattr(op, "__name__", "") == "stateless_random_uniform_v2" and kwargs.get("dtype") == tf.float32
