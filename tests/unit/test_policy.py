@@ -8,23 +8,23 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tflaunch.supervisor.policy import decide
-from tflaunch.supervisor.state import Connect, Host, Launch, Limits, Record, Send, State
+from tflaunch.supervisor.policy.state import Connect, HostState, Launch, Limits, Send, State
 
 
 class Replay:
     """Stands in for the loop and for agents that answer at once."""
 
     def __init__(self, workers=2, hosts=("a",), spares=(), **limits):
-        table = {name: Host(remote=len(hosts) > 1, spare=name in spares) for name in (*hosts, *spares)}
+        table = {name: HostState(remote=len(hosts) > 1, spare=name in spares) for name in (*hosts, *spares)}
         self.state = State(Limits(**limits), workers, table)
         self.now, self.actions, self.rows, self.dead = 0.0, [], {}, set()
         self.send("begin")
 
-    def send(self, type, **fields):
-        before = copy.deepcopy(self.state)
+    def send(self, type, host="", **fields):
         old = self.state
-        self.state, actions = decide(old, {"type": type, **fields}, self.now)
-        assert old == before, "the policy changed its input"
+        before = {name: copy.copy(value) for name, value in vars(old).items()}  # what they hold is frozen
+        self.state, actions = decide(old, {"type": type, **fields}, self.now, host)
+        assert vars(old) == before, "the policy changed its input"
         self.actions += actions
         for action in actions:
             match action:
@@ -33,7 +33,7 @@ class Replay:
                 case Connect(host) if host in self.dead:
                     self.send("lost", host=host, reason="no route")
                 case Connect(host):
-                    self.send("ready", host=host, slots=1)
+                    self.send("admitted", host=host, slots=1)
                 case Send(host, {"type": "collect"}) if host not in self.dead:
                     self.send("collected", host=host)
                 case Send(host, {"type": "clear"}) if host not in self.dead:
@@ -59,7 +59,7 @@ class Replay:
         self.send("error", rank=rank, kind="exception", message=message, detail="", victim=victim, retry=retry)
 
     def records(self, type):
-        return [action.fields for action in self.actions if isinstance(action, Record) and action.type == type]
+        return [action for action in self.actions if isinstance(action, dict) and action["type"] == type]
 
     @property
     def failures(self):

@@ -7,11 +7,10 @@ import shutil
 from pathlib import Path
 
 from tflaunch.store.files import is_held
-from tflaunch.wire.protocol import Message
+from tflaunch.wire.messages import CleanOrder, CleanReply
 
 
-def clean(order: Message) -> Message:
-    """`only` names one run, `spare` those that are live, and `everything` takes project copies and tflaunch too."""
+def clean(order: CleanOrder) -> CleanReply:
     workdir = Path(order["workdir"]).expanduser()
     found = [run for run in workdir.glob("runs/*") if any(run.glob("*/.tflaunch"))]
     live = [
@@ -20,11 +19,7 @@ def clean(order: Message) -> Message:
     doomed = [run for run in found if run not in live and order["only"] in (None, run.name)]
     runs = len(doomed)
     if order["everything"] and not live:
-        doomed += [
-            project
-            for project in workdir.glob("projects/*")
-            if (project / "lock").exists() and not is_held(project / "lock")
-        ]
+        doomed += [lock.parent for lock in workdir.glob("projects/*/lock") if not is_held(lock)]
         doomed += [library for library in workdir.glob("lib/*") if (library / "tflaunch/boot.py").exists()]
     size = sum(
         os.lstat(Path(folder, name)).st_size for path in doomed for folder, _, names in os.walk(path) for name in names

@@ -5,38 +5,39 @@ from __future__ import annotations
 import os
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from tflaunch import fence
-from tflaunch.agent import cleaning, courier, network
-from tflaunch.agent.crew import Crew
-from tflaunch.agent.preparation import Host, Unusable, wait_for
+from tflaunch.agent import cleaning, network, outputs
+from tflaunch.agent.pool import WorkerPool
+from tflaunch.agent.preparation import HostSetup, Unusable, wait_for
 from tflaunch.clock import Clock
 from tflaunch.store import mirror, transfer
 from tflaunch.wire.channel import Channel, Poller
-from tflaunch.wire.protocol import BEAT_INTERVAL, Message
+from tflaunch.wire.messages import BEAT_INTERVAL, CleanReply, DialOrder, FromAgent, Order
 
 ORPHAN_GRACE = 3.0  # for a last checkpoint, once the supervisor has gone
 SILENCE = 12.0
 SILENCE_GRACE = 15.0
 MAX_BACKLOG = 2**22
-_CREW_ORDERS = ("reserve", "launch", "tell", "stack", "clear")
 
 
 class Agent:
-    host: Host
-    crew: Crew
+    host: HostSetup
+    pool: WorkerPool
     mirror: mirror.Mirror
 
     def __init__(self) -> None:
         self.poller = Poller()
-        self.supervisor = Channel(self.poller, os.dup(0), os.dup(1), self._on_order, self._leave)
+        self.supervisor: Channel[FromAgent | CleanReply] = Channel(
+            self.poller, os.dup(0), os.dup(1), self._on_order, self._leave
+        )
         self.outbox = transfer.Outbox(self.supervisor)
         self.jobs = ThreadPoolExecutor(4)
         self.tasks: list[Iterator[None]] = []  # each yields while it waits
-        self.beacon: network.Beacon | None = None
+        self.token_server: network.TokenServer | None = None
         self.configured = self.hung_up = self.terminated = False
         self.clock = Clock()
         self.heard_at = 0.0
@@ -47,8 +48,8 @@ class Agent:
         signal.signal(signal.SIGHUP, lambda *_: setattr(self, "hung_up", True))
         next_beat, sending = 0.0, False
         try:
-            while self.leave_at is None or (self.clock.now < self.leave_at and self.configured and self.crew.alive()):
-                hurried = self.tasks or (self.configured and self.crew.is_hurried)
+            while self.leave_at is None or (self.clock.now < self.leave_at and self.configured and self.pool.alive()):
+                hurried = self.tasks or (self.configured and self.pool.is_hurried)
                 self.poller.poll(0 if sending else 0.02 if hurried else BEAT_INTERVAL / 2)
                 self.clock.advance()
                 now, is_patient = self.clock.now, self.configured and self.host.config["patient"]
@@ -58,24 +59,24 @@ class Agent:
                 self.tasks = [task for task in list(self.tasks) if self._advance(task)]
                 sending = self.outbox.pump()
                 if self.configured:
-                    self.crew.attend(now)
-                    for log in self.crew.logs.values():
+                    self.pool.attend(now)
+                    for log in self.pool.logs.values():
                         sending |= self.outbox.has_room and log.send_some()
                     if now >= next_beat:
-                        next_beat, rows = now + BEAT_INTERVAL, self.crew.sample(now)
+                        next_beat, rows = now + BEAT_INTERVAL, self.pool.sample(now)
                         if self.supervisor.backlog < MAX_BACKLOG:
                             self.supervisor.send({"type": "beat", "workers": rows})
         finally:
             if self.configured:
-                self.crew.shut_down()
+                self.pool.shut_down()
                 self.mirror.close()
                 if self.host.copy:
-                    self.host.copy.end_turn()
+                    self.host.copy.unlock()
 
     def _on_sigterm(self, *_: object) -> None:
         """A scheduler signals every process of a job, and then allows time for a checkpoint."""
         if self.configured:
-            self.crew.note_asked()
+            self.pool.note_asked()
         if self.configured and self.host.config.get("scheduled"):
             self.terminated = True
         else:
@@ -90,7 +91,7 @@ class Agent:
         if self.leave_at is None:
             self.leave_at = self.clock.now + grace
             if self.configured:
-                self.crew.on_tell({"message": {"type": "stop"}})
+                self.pool.tell({"type": "stop"})
                 if grace == SILENCE_GRACE:  # stderr leads to the supervisor too
                     with suppress(OSError), open(self.host.paths.agent_log(self.host.name), "a") as log:
                         print(time.ctime(), "the supervisor is silent, so the workers are asked to stop", file=log)
@@ -110,7 +111,7 @@ class Agent:
             error = Unusable("disk", f"{error.filename}: {error.strerror}" if error.filename else str(error))
         self.supervisor.send(error.message)
 
-    def _relay(self, message: Message) -> None:
+    def _relay(self, message: FromAgent) -> None:
         self._tell_of_sigterm()  # ahead of what the same signal did to a worker
         if message["type"] == "cleared" and self.leave_at is not None:
             return  # the supervisor would launch here again. It takes the end of this connection for the same news.
@@ -120,79 +121,77 @@ class Agent:
 
     # Orders
 
-    def _on_order(self, message: Message) -> None:
-        self.heard_at, type = self.clock.now, message["type"]
+    def _on_order(self, order: Order) -> None:
+        self.heard_at = self.clock.now
+        if self.token_server and order["type"] in ("reserve", "launch", "tell", "stack", "clear"):
+            self.token_server.close()
+            self.token_server = None
         try:
-            if type in mirror.MESSAGES:
-                self.mirror.handle(message)
-            elif type in _CREW_ORDERS:
-                self._close_beacon()
-                getattr(self.crew, "on_" + type)(message)
-            elif type != "ping":
-                getattr(self, "_on_" + type)(message)
+            self._obey(order)
         except OSError as error:
             self._report(error)
 
-    def _on_configure(self, message: Message) -> None:
-        def warn(text: str) -> None:
-            self.supervisor.send({"type": "notice", "message": f"{message['host']}: {text}"})
+    def _obey(self, order: Order) -> None:
+        match order["type"]:
+            case "configure":
+                self.host = HostSetup(order, self.supervisor.send, self.jobs)
+                self.pool = WorkerPool(self.poller, self.clock, self.host, self._relay)
+                self.mirror = mirror.Mirror(
+                    self.host.checkpoints, order["keep"], self.supervisor.send, self.outbox.add, self._warn
+                )
+                self.configured = True
+                self.tasks.append(self._prepare())
+            case "file":
+                assert self.host.copy
+                self.host.copy.receive(order)
+            case "shipped":
+                self.host.has_files = True
+            case "reserve":
+                self.pool.reserve(order)
+            case "listen":
+                self.token_server = network.TokenServer(self.poller, order["port"], order["token"])
+                self.supervisor.send({"type": "listening", "attempt": order["attempt"]})
+            case "dial":
+                self.tasks.append(self._dial(order))
+            case "flush":
+                self.tasks.append(
+                    self._flush(lambda: self.supervisor.send({"type": "flushed", "attempt": order["attempt"]}))
+                )
+            case "launch":
+                self.pool.launch(order)
+            case "tell":
+                self.pool.tell(order["message"])
+            case "stack":
+                self.pool.dump_stack(order["rank"])
+            case "clear":
+                self.pool.clear(order["attempt"])
+            case "collect":
+                self.tasks.append(self._flush(lambda: self.outbox.add(outputs.collect(self.host))))
+            case "clean":
+                self.supervisor.send(cleaning.clean(order))
+            case "offer" | "want" | "blob" | "seal" | "taken":
+                self.mirror.handle(order)
+            case unknown if unknown != "ping":
+                raise ValueError(f"unknown order: {unknown}")
 
-        def prepare() -> Iterator[None]:
-            self.supervisor.send((yield from self.host.prepare(self.crew.new_starter)))
-            if not (hasattr(os, "sched_setaffinity") and fence.SUPPORTED):
-                warn("this system cannot pin workers to cores, or close TensorFlow's ports to other machines")
+    def _warn(self, text: str) -> None:
+        self.supervisor.send({"type": "notice", "message": f"{self.host.name}: {text}"})
 
-        self.host = Host(message, self.supervisor.send, self.jobs)
-        self.crew = Crew(self.poller, self.clock, self.host, self._relay)
-        self.mirror = mirror.Mirror(self.host.checkpoints, message["keep"], self.supervisor.send, self.outbox, warn)
-        self.configured = True
-        self.tasks.append(prepare())
+    def _prepare(self) -> Iterator[None]:
+        self.supervisor.send((yield from self.host.prepare(self.pool.start_server)))
+        if not (hasattr(os, "sched_setaffinity") and fence.SUPPORTED):
+            self._warn("this system cannot pin workers to cores, or close TensorFlow's ports to other machines")
 
-    def _on_file(self, message: Message) -> None:
-        assert self.host.copy
-        self.host.copy.receive(message)
+    def _dial(self, order: DialOrder) -> Iterator[None]:
+        results = yield from wait_for(self.jobs.submit(network.dial, order["targets"]))
+        self.supervisor.send({"type": "dialed", "attempt": order["attempt"], "results": results})
 
-    def _on_shipped(self, message: Message) -> None:
-        self.host.has_files = True
-
-    def _on_listen(self, message: Message) -> None:
-        self.beacon = network.Beacon(self.poller, message["port"], message["token"])
-        self.supervisor.send({"type": "listening", "attempt": message["attempt"]})
-
-    def _close_beacon(self) -> None:
-        if self.beacon:
-            self.beacon.close()
-        self.beacon = None
-
-    def _on_dial(self, message: Message) -> None:
-        def dial() -> Iterator[None]:
-            results = yield from wait_for(self.jobs.submit(network.dial, message["targets"]))
-            self.supervisor.send({"type": "dialed", "attempt": message["attempt"], "results": results})
-
-        self.tasks.append(dial())
-
-    def _flush(self) -> Iterator[None]:
+    def _flush(self, then: Callable[[], None]) -> Iterator[None]:
         if not self.host.shares_checkpoints:
             self.mirror.push()
         while self.mirror.is_sending:
             yield
-
-    def _on_flush(self, message: Message) -> None:
-        def flush() -> Iterator[None]:
-            yield from self._flush()
-            self.supervisor.send({"type": "flushed", "attempt": message["attempt"]})
-
-        self.tasks.append(flush())
-
-    def _on_collect(self, message: Message) -> None:
-        def collect() -> Iterator[None]:
-            yield from self._flush()
-            self.outbox.add(courier.outputs(self.host))
-
-        self.tasks.append(collect())
-
-    def _on_clean(self, message: Message) -> None:
-        self.supervisor.send(cleaning.clean(message))
+        then()
 
 
 def main() -> None:

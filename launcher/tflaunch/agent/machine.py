@@ -59,13 +59,6 @@ def memory() -> int | None:
     return None
 
 
-def start_time(pid: int) -> int | None:
-    """With its id, this identifies a process."""
-    with suppress(OSError):
-        return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19])
-    return None
-
-
 def oom_kills() -> int:
     """How many processes the kernel has killed for memory: in our cgroup if that is known, else on the host."""
     for path in (*(folder / "memory.events" for folder in own_cgroups()), Path("/proc/vmstat")):

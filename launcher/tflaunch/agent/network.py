@@ -24,14 +24,11 @@ def addresses() -> list[str]:
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
         for _, name in socket.if_nameindex():
             with suppress(OSError):
-                found.append(
-                    socket.inet_ntoa(fcntl.ioctl(handle, _SIOCGIFADDR, struct.pack("256s", name.encode()))[20:24])
-                )
+                answer = fcntl.ioctl(handle, _SIOCGIFADDR, struct.pack("256s", name.encode()))
+                found.append(socket.inet_ntoa(answer[20:24]))
     with suppress(OSError):
-        found += [
-            str(ipaddress.ip_address(int(line[:32], 16)))
-            for line in Path("/proc/net/if_inet6").read_text().splitlines()
-        ]
+        lines = Path("/proc/net/if_inet6").read_text().splitlines()
+        found += [str(ipaddress.ip_address(int(line[:32], 16))) for line in lines]
     parsed = [ipaddress.ip_address(address.partition("%")[0]) for address in found]
     usable = [str(address) for address in parsed if not (address.is_loopback or address.is_link_local)]
     return list(dict.fromkeys([*usable, "127.0.0.1"]))  # loopback serves two entries that are one machine
@@ -45,7 +42,7 @@ def listen(port: int) -> socket.socket:
     return listener
 
 
-class Beacon:
+class TokenServer:
     """Answers with a token, since two hosts can own the same private address. It reads nothing."""
 
     def __init__(self, poller: Poller, port: int, token: str) -> None:

@@ -11,7 +11,7 @@ from contextlib import suppress
 class Reservation:
     """A bound socket that does not listen keeps the port from other programs, but lets gRPC have it."""
 
-    def __init__(self, count: int, span: list[int] | None) -> None:
+    def __init__(self, count: int, span: tuple[int, int] | None) -> None:
         self._sockets = _bind_within(count, *span) if span else [_bind(0) for _ in range(count)]
         self.ports: list[int] = [held.getsockname()[1] for held in self._sockets]
 

@@ -15,13 +15,14 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from tflaunch.agent import machine, network
+from tflaunch.agent import machine, network, usage
 from tflaunch.agent.project import ProjectCopy
 from tflaunch.config.placement import Machine
 from tflaunch.store import checkpoints
 from tflaunch.store.files import try_lock
 from tflaunch.store.paths import RunPaths
-from tflaunch.wire.protocol import ALLREDUCE_PROGRAM, Message
+from tflaunch.wire.messages import ConfigureOrder, FromAgent, HostDescription, HostFault, HostReady
+from tflaunch.wire.settings import ALLREDUCE_PROGRAM
 
 # Reads the packages' records, which takes a hundredth of the time of importing them.
 _VERSIONS = """
@@ -37,7 +38,7 @@ print(json.dumps({"Python": platform.python_version(), "TensorFlow": tf, "Keras"
 
 class Unusable(Exception):
     def __init__(self, check: str, reason: str, detail: str = "") -> None:
-        self.message = {"type": "unusable", "check": check, "reason": reason, "detail": detail}
+        self.message: HostFault = {"type": "unusable", "check": check, "reason": reason, "detail": detail}
 
 
 def wait_for(future: Future[Any]) -> Generator[None, None, Any]:
@@ -46,10 +47,10 @@ def wait_for(future: Future[Any]) -> Generator[None, None, Any]:
     return future.result()
 
 
-class Host:
-    """The answer to `configure`. `prepare` yields whenever it waits, so that the agent goes on answering."""
+class HostSetup:
+    """Carries out a `ConfigureOrder`. `prepare` yields whenever it waits, so that the agent goes on answering."""
 
-    def __init__(self, config: Message, send: Callable[[Message], None], jobs: ThreadPoolExecutor) -> None:
+    def __init__(self, config: ConfigureOrder, send: Callable[[FromAgent], None], jobs: ThreadPoolExecutor) -> None:
         self.config, self._send, self._jobs = config, send, jobs
         self.name, self.env = config["host"], {**os.environ, **config["env"]}
         self.project, self.python, self.copy = config["project"], config["python"], None
@@ -77,7 +78,7 @@ class Host:
             return Path(given).with_name(f"{self.config['run_id']}-{generation}"), False
         return self.paths.checkpoints, False
 
-    def prepare(self, on_python_ready: Callable[[], object]) -> Generator[None, None, Message]:
+    def prepare(self, on_python_ready: Callable[[], object]) -> Generator[None, None, HostReady]:
         yield from self._take_over()
         self.paths.clear_scratch(self.config["launch"])
         if self.copy:
@@ -85,19 +86,25 @@ class Host:
             yield from self._update(self.copy)
             self._find_python()
         on_python_ready()
-        facts = {"machine": asdict(self._share_of_machine()), "run_dir": str(self.paths.root), "project": self.project}
-        facts.update(checkpoint_dir=str(self.checkpoints), shares_checkpoints=self.shares_checkpoints)
-        if self.config["describe"]:
-            facts.update(
-                versions=(yield from wait_for(self._jobs.submit(self._versions))), addresses=network.addresses()
-            )
-            facts.update(
-                memory=machine.memory(),
-                disk=shutil.disk_usage(self.paths.root).free,
-                clock=time.time(),
-                python=self.python,
-            )
-        return {"type": "ready", **facts}
+        return {
+            "type": "ready",
+            "machine": asdict(self._share_of_machine()),
+            "run_dir": str(self.paths.root),
+            "project": self.project,
+            "checkpoint_dir": str(self.checkpoints),
+            "shares_checkpoints": self.shares_checkpoints,
+            **((yield from self._describe()) if self.config["describe"] else HostDescription()),
+        }
+
+    def _describe(self) -> Generator[None, None, HostDescription]:
+        return {
+            "versions": (yield from wait_for(self._jobs.submit(self._versions))),
+            "addresses": network.addresses(),
+            "memory": machine.memory(),
+            "disk": shutil.disk_usage(self.paths.root).free,
+            "clock": time.time(),
+            "python": self.python,
+        }
 
     def _share_of_machine(self) -> Machine:
         """A scheduler need not confine a job to what it gave. It names the GPUs that it gave, if any."""
@@ -114,16 +121,16 @@ class Host:
                 asked = True
                 with suppress(OSError, ValueError):
                     pid, started = json.loads(path.read_bytes())
-                    if started is not None and machine.start_time(pid) == started:
+                    if started is not None and usage.start_time(pid) == started:
                         os.kill(pid, signal.SIGHUP)
                         os.kill(pid, signal.SIGCONT)
             yield
         os.ftruncate(lock, 0)
-        os.write(lock, json.dumps([os.getpid(), machine.start_time(os.getpid())]).encode())
+        os.write(lock, json.dumps([os.getpid(), usage.start_time(os.getpid())]).encode())
         self.lock = lock
 
     def _update(self, copy: ProjectCopy) -> Generator[None, None, None]:
-        while not copy.take_turn():
+        while not copy.lock():
             yield
         try:
             self._send({"type": "need", "names": copy.needed()})
@@ -135,7 +142,7 @@ class Host:
                 if output := (yield from wait_for(self._jobs.submit(copy.run_setup, command, self.env))):
                     raise Unusable("setup", f"its setup failed: {output.splitlines()[-1].rstrip('.')}", output)
         finally:
-            copy.end_turn()
+            copy.unlock()
         if not (began := self.paths.internal / "began").exists():
             began.touch()  # what is newer than this, the run has written
 
@@ -143,13 +150,11 @@ class Host:
         given = os.path.expanduser(self.python)
         found = shutil.which(os.path.join(self.project, given) if "/" in given else given, path=self.env.get("PATH"))
         if not found:
-            raise Unusable(
-                "python",
-                f"it has no {self.python}. Give the right path as `python` in the spec, or make it with `setup`",
-            )
+            fix = "Give the right path as `python` in the spec, or make it with `setup`"
+            raise Unusable("python", f"it has no {self.python}. {fix}")
         self.python = found
 
-    def _versions(self) -> Message:
+    def _versions(self) -> dict[str, str | None]:
         command = [self.python, "-c", _VERSIONS]
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, cwd="/", env=self.env)
         if done.returncode:

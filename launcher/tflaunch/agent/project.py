@@ -14,13 +14,13 @@ from pathlib import Path
 from tflaunch.store import transfer
 from tflaunch.store.files import try_lock, write_atomically
 from tflaunch.store.paths import RunPaths
-from tflaunch.wire.protocol import Message
+from tflaunch.wire.messages import FileChunk, ProjectListing
 
 
 class ProjectCopy:
     """Runs of one project share it, and so may hosts with a common home folder. They take turns to change it."""
 
-    def __init__(self, workdir: Path, shipment: Message) -> None:
+    def __init__(self, workdir: Path, shipment: ProjectListing) -> None:
         self._state = workdir / "projects" / shipment["key"]
         self.root, self._files = self._state / "files", shipment["files"]
         self.folder = Path(os.path.normpath(self.root / shipment["project"]))
@@ -29,15 +29,16 @@ class ProjectCopy:
         self._lock: int | None = None
         self._setup: subprocess.Popen[bytes] | None = None
 
-    def take_turn(self) -> bool:
+    def lock(self) -> bool:
         self._lock = try_lock(self._state / "lock")
         return self._lock is not None
 
-    def end_turn(self) -> None:
+    def unlock(self) -> None:
         if self._setup and self._setup.poll() is None:
             os.killpg(self._setup.pid, signal.SIGKILL)
         if self._lock is not None:
-            self._save_index()
+            with suppress(OSError):
+                write_atomically(self._state / "index.json", json.dumps(self._index).encode())
             os.close(self._lock)
             self._lock = None
 
@@ -59,41 +60,29 @@ class ProjectCopy:
             path.unlink(missing_ok=True)
             del self._index[name]
             with suppress(OSError):  # a file may take the name of its folder
-                for folder in (
-                    folder for folder in path.parents if folder.is_relative_to(self.folder) and folder != self.folder
-                ):
-                    folder.rmdir()
+                for folder in path.parents:
+                    if self.folder in folder.parents:
+                        folder.rmdir()
         return [name for name, source in self._files.items() if self._index.get(name) != [source, self._stamp(name)]]
 
-    def receive(self, chunk: Message) -> None:
+    def receive(self, chunk: FileChunk) -> None:
         if transfer.receive(self.root, chunk):
             self._index[chunk["name"]] = [self._files[chunk["name"]], self._stamp(chunk["name"]) or []]
 
-    def _save_index(self) -> None:
-        with suppress(OSError):
-            write_atomically(self._state / "index.json", json.dumps(self._index).encode())
-
     def pin_sources(self, paths: RunPaths, launch: int) -> None:
         """A later run of the project may replace them before this one's workers have read them."""
-        for name in self._files:
-            if (
-                name.endswith(".py")
-                and not (pinned := paths.pinned_source(launch, os.path.realpath(self.root / name))).exists()
-            ):
+        for name in (name for name in self._files if name.endswith(".py")):
+            if not (pinned := paths.pinned_source(launch, os.path.realpath(self.root / name))).exists():
                 pinned.parent.mkdir(exist_ok=True)
                 write_atomically(pinned, (self.root / name).read_bytes())
 
     def _setup_mark(self, command: str) -> tuple[Path, bytes]:
         """`pip install -r requirements.txt` changes when that file does."""
-        named = [(self.root / name).read_bytes() for name in sorted(self._files) if self._is_named(name, command)]
-        return self._state / f"setup-{socket.gethostname()}", hashlib.sha256(
-            b"\0".join([command.encode(), *named])
-        ).digest()
-
-    def _is_named(self, name: str, command: str) -> bool:
-        return os.path.relpath(self.root / name, self.folder) in [
-            word.strip("'\";").removeprefix("./") for word in command.split()
-        ]
+        words = {word.strip("'\";").removeprefix("./") for word in command.split()}
+        files = (self.root / name for name in sorted(self._files))
+        named = [path.read_bytes() for path in files if os.path.relpath(path, self.folder) in words]
+        digest = hashlib.sha256(b"\0".join([command.encode(), *named])).digest()
+        return self._state / f"setup-{socket.gethostname()}", digest
 
     def needs_setup(self, command: str) -> bool:
         mark, digest = self._setup_mark(command)

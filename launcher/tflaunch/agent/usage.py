@@ -1,16 +1,13 @@
-"""Sampling a process: with psutil where it is installed, else from /proc."""
+"""Sampling a process with the standard library, which is all that a remote agent has."""
 
 from __future__ import annotations
 
 import os
+import subprocess
+import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-
-try:
-    import psutil
-except ImportError:
-    psutil = None  # type: ignore[assignment]
 
 
 @dataclass(frozen=True)
@@ -22,24 +19,28 @@ class Sample:
 
 
 def sample(pid: int) -> Sample | None:
-    return _from_psutil(pid) if psutil else from_proc(pid)
-
-
-def _from_psutil(pid: int) -> Sample | None:
-    with suppress(psutil.Error):
-        process = psutil.Process(pid)
-        with process.oneshot():
-            cpu, stopped = sum(process.cpu_times()[:4]), process.status() == psutil.STATUS_STOPPED
-            return Sample(cpu, process.memory_info().rss, _io_bytes(pid), stopped)
-    return None
-
-
-def from_proc(pid: int) -> Sample | None:
-    with suppress(OSError, IndexError):
-        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    """None once the process has gone."""
+    with suppress(OSError, IndexError, ValueError):
+        if sys.platform != "linux":  # macOS has no /proc
+            asked = subprocess.run(["ps", "-o", "time=,rss=,state=", "-p", str(pid)], capture_output=True, text=True)
+            clock, kib, state = asked.stdout.split()
+            cpu = sum(float(part) * 60**power for power, part in enumerate(reversed(clock.split(":"))))
+            return Sample(cpu, 1024 * int(kib), 0, state.startswith("T"))
+        fields = _stat(pid)
         cpu = sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
-        return Sample(cpu, int(fields[21]) * os.sysconf("SC_PAGE_SIZE"), _io_bytes(pid), fields[0] == "T")
+        return Sample(cpu, int(fields[21]) * os.sysconf("SC_PAGE_SIZE"), _io_bytes(pid), fields[0] == b"T")
     return None
+
+
+def start_time(pid: int) -> int | None:
+    """With its id, this identifies a process."""
+    with suppress(OSError):
+        return int(_stat(pid)[19])
+    return None
+
+
+def _stat(pid: int) -> list[bytes]:
+    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
 
 
 def _io_bytes(pid: int) -> int:
@@ -55,3 +56,6 @@ def descendants(pid: int) -> list[int]:
             for child in map(int, listing.read_text().split()):
                 found += [child, *descendants(child)]
     return found
+
+
+from_proc = sample  # TEMPORARY: use sample

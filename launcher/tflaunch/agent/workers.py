@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tflaunch.agent import usage
 from tflaunch.wire.channel import Channel
-from tflaunch.wire.protocol import Message
+from tflaunch.wire.messages import BeatRow, OfWorker, WorkerOrder
 
 SAMPLE_INTERVAL = 0.5
 FROZEN_TIME = 2.0
@@ -23,18 +23,18 @@ _OURS = f'File "{Path(__file__).parents[1]}{os.sep}'
 
 
 @dataclass
-class Worker:
+class WorkerProcess:
     attempt: int
     rank: int
     port: int
     log: Path
     stack: Path
-    channel: Channel | None = None
+    channel: Channel[WorkerOrder] | None = None
     pid: int | None = None
     exited: bool = False
     is_mute: bool = False  # with none of our code in it, so that only its exit code can speak for it
     was_asked: bool = False  # to stop, by us or by a signal that we know of
-    progress: Message = field(default_factory=dict)
+    progress: BeatRow = field(default_factory=BeatRow)
     reported_at: float = 0.0
     peak: int = 0
     frozen_reported: bool = False
@@ -43,8 +43,12 @@ class Worker:
     _last: usage.Sample | None = None
     _sampled_at: float = 0.0
     _stopped_since: float | None = None
-    _figures: Message = field(default_factory=dict)
+    _figures: BeatRow = field(default_factory=BeatRow)
     _active: bool = True
+
+    @property
+    def identity(self) -> OfWorker:
+        return {"attempt": self.attempt, "rank": self.rank}
 
     def signal(self, number: int) -> None:
         if self.pid and not self.exited:
@@ -78,9 +82,8 @@ class Worker:
     def is_frozen(self, now: float) -> bool:
         return self._stopped_since is not None and now - self._stopped_since >= FROZEN_TIME
 
-    def row(self) -> Message:
-        identity = {"attempt": self.attempt, "rank": self.rank}
-        row = {"begun": False, **self.progress, **self._figures, **identity, "active": self._active}
+    def row(self) -> BeatRow:
+        row: BeatRow = {"begun": False, **self.progress, **self._figures, **self.identity, "active": self._active}
         # What a frozen worker last said is stale. It is not waiting for its peers: they are waiting for it.
         if self._stopped_since is not None or time.monotonic() - self.reported_at > STALE_TIME:
             row["waiting"] = None
@@ -103,3 +106,6 @@ class Worker:
             "\n".join(line for line in thread.splitlines()[:0:-1] if _OURS not in line) for thread in shown if thread
         )
         return "\n".join(f"Stack (most recent call last):\n{stack}" for stack in stacks)
+
+
+Worker = WorkerProcess  # TEMPORARY: use WorkerProcess

@@ -11,19 +11,20 @@ from functools import partial
 from pathlib import Path
 
 from tflaunch import text
+from tflaunch.backends import registry
 from tflaunch.config import placement
-from tflaunch.config.config import RunConfig
+from tflaunch.config.run import RunConfig
 from tflaunch.errors import UsageError
-from tflaunch.runs import cleaning, spawn
-from tflaunch.store import runs, schedulers
+from tflaunch.runs import cleaning, following, starting
+from tflaunch.store import stored
 from tflaunch.store.paths import RunPaths
 from tflaunch.supervisor import reachability
-from tflaunch.supervisor.connection import Connection, Context, version_mismatch
-from tflaunch.supervisor.host_policy import CONNECT_TIME
-from tflaunch.supervisor.launcher import Conversation, Steps
+from tflaunch.supervisor.connection import PING_INTERVAL, Connection, Context, Received, close_all, version_mismatch
+from tflaunch.supervisor.conversation import Conversation, Steps
+from tflaunch.supervisor.policy.hosts import CONNECT_TIME
 from tflaunch.transports import shipment
 from tflaunch.wire.channel import Poller
-from tflaunch.wire.protocol import REPLIES, Message
+from tflaunch.wire.messages import HostFault
 
 LOW_MEMORY = 2**30  # bytes for each worker
 LOW_DISK = 2**30
@@ -44,79 +45,76 @@ def _failed(host: str, check: str, reason: str) -> Check:
     return Check(host, check, "failed", cause, fix or "Mend that, and run doctor again")
 
 
+def _measured(host: str, check: str, is_fine: bool, detail: str, fix: str) -> Check:
+    return Check(host, check, "ok", detail) if is_fine else Check(host, check, "warning", detail, fix)
+
+
 class _Visit:
     """Connections to all hosts, outside a run."""
 
     def __init__(self, context: Context, say: Callable[[str], None]) -> None:
         self.context, self.say = context, say
-        self.faults: dict[str, Message] = {}
+        self.faults: dict[str, HostFault] = {}
         self.conversation: Conversation | None = None
         self.heard = {host.name: time.monotonic() for host in context.config.hosts}
         self.connections = {
             host.name: Connection(context, host, partial(self._receive, host.name)) for host in context.config.hosts
         }
 
-    def _receive(self, host: str, message: Message) -> None:
+    def _receive(self, host: str, message: Received) -> None:
         self.heard[host] = time.monotonic()
-        if message["type"] in ("lost", "unusable"):
-            self.faults.setdefault(host, message)
-        elif message["type"] == "notice":
-            self.say(message["message"])
-        elif message["type"] in REPLIES and self.conversation:
-            self.conversation.hear(host, message)
+        match message["type"]:
+            case "lost" | "unusable":
+                self.faults.setdefault(host, message)
+            case "notice":
+                self.say(message["message"])
+            case "ports" | "listening" | "dialed" if self.conversation:
+                self.conversation.hear(host, message)
 
     def until(self, condition: Callable[[], bool]) -> None:
         pinged = 0.0
         while not condition():
             self.context.poller.poll(0 if self.context.pump() else 0.05)
-            if (now := time.monotonic()) - pinged > 1:
+            if (now := time.monotonic()) - pinged > PING_INTERVAL:
                 pinged = now
                 for name, connection in self.connections.items():
                     connection.send({"type": "ping"})
                     if now - self.heard[name] > CONNECT_TIME:
-                        self.faults.setdefault(
-                            name, {"reason": "it does not answer. Check that its login shell starts"}
-                        )
+                        reason = "it does not answer. Check that its login shell starts"
+                        self.faults.setdefault(name, {"type": "lost", "reason": reason})
             if self.conversation:
                 self.conversation.advance()
 
-    def close(self) -> None:
-        for connection in self.connections.values():
-            connection.close()
-        for connection in self.connections.values():
-            connection.link.wait(time.monotonic() + 3 * connection.has_answered)
-
 
 def examine(config: RunConfig, env: dict[str, str], folder: Path, say: Callable[[str], None]) -> list[Check]:
-    if config.scheduler:  # its machines cannot be visited without a job
+    if config.scheduler and (
+        backend := registry.named(config.scheduler)
+    ):  # its machines cannot be visited without a job
         try:
-            return [Check(config.scheduler, "submit", "ok", schedulers.named(config.scheduler).check(config, env))]
+            return [Check(config.scheduler, "submit", "ok", backend.check(config, env))]
         except UsageError as error:
             return [_failed(config.scheduler, "submit", " ".join(str(error).splitlines()))]
     config = replace(config, name="doctor", token=folder.name[-8:], checkpoint_dir=None, max_restarts=0)
     paths = RunPaths(folder / "visit")
     paths.create()
-    context = Context(
-        Poller(), paths, config, env, 0, shipment.gather(config) if config.has_remote_hosts else None, describe=True
-    )
-    visit = _Visit(context, say)
+    files = shipment.gather(config) if config.has_remote_hosts else None
+    visit = _Visit(Context(Poller(), paths, config, env, 0, files, describe=True), say)
     try:
-        visit.until(lambda: all(one.facts or name in visit.faults for name, one in visit.connections.items()))
+        visit.until(lambda: all(one.ready_at or name in visit.faults for name, one in visit.connections.items()))
         ready = {name: one for name, one in visit.connections.items() if name not in visit.faults}
         checks = [check for name in visit.connections for check in _check_host(visit, name, ready)]
         checks += _check_peers(visit, ready)
     finally:
-        visit.close()
+        close_all(visit.connections.values(), patience=3)
     spares = {host.name for host in config.hosts if host.spare}
-    checks = [
-        replace(check, status="warning") if check.host in spares and check.status == "failed" else check
-        for check in checks
-    ]
+    for check in checks:
+        if check.host in spares and check.status == "failed":
+            check.status = "warning"
     used = [config]
     if all(check.status != "failed" for check in checks):
         hosts = [host for host in config.hosts if not host.spare]
-        paths = spawn.start(replace(config, hosts=hosts, hang_timeout=3.0), env, folder)
-        used.append(RunConfig.from_json(paths.config.read_bytes()))
+        paths = starting.start(replace(config, hosts=hosts, hang_timeout=3.0), env, folder)
+        used.append(stored.config(paths))
         checks.append(_check_all_reduce(paths))
     for one in used:
         cleaning.clean([host for host in one.hosts if host.name in ready], one.remote, only=one.run_id)
@@ -140,61 +138,34 @@ def _check_host(visit: _Visit, name: str, ready: dict[str, Connection]) -> Itera
     facts, versions = connection.facts, connection.facts["versions"]
     yield Check(name, "python", "ok", f"{versions['Python']} at {facts['python']}")
     first, reference = next(iter(ready.items()))
-    mismatch = version_mismatch(connection.facts, first, reference.facts)
-    yield (
-        _failed(name, "versions", mismatch)
-        if mismatch
-        else Check(name, "versions", "ok", "TensorFlow {TensorFlow}, Keras {Keras}".format(**versions))
-    )
-    gpus, present = placement.usable_gpus(connection.host, connection.machine), connection.machine.gpus
-    if connection.host.gpus and max(connection.host.gpus) >= len(present):
-        yield Check(
-            name,
-            "gpus",
-            "warning",
-            f"the spec names GPUs {', '.join(gpus)}, and it has {len(present)}",
-            "Correct `gpus` in the spec",
-        )
+    if mismatch := version_mismatch(versions, first, reference.versions):
+        yield _failed(name, "versions", mismatch)
     else:
-        yield Check(
-            name,
-            "gpus",
-            "ok",
-            f"{text.plural(len(gpus), 'GPU') if gpus else 'no GPU'}, {text.plural(connection.machine.cores, 'core')}",
-        )
-    workers, skew = placement.slots(connection.host, connection.machine), facts["clock"] - facts["received"]
-    for check, is_fine, detail, fix in (
-        (
-            "memory",
-            (facts["memory"] or 2**62) >= LOW_MEMORY * workers,
-            f"{text.size(facts['memory'])} available" if facts["memory"] else "not known",
-            "Free some, or run fewer workers there",
-        ),
-        (
-            "disk",
-            facts["disk"] >= LOW_DISK,
-            f"{text.size(facts['disk'])} free",
-            "Run `tflaunch clean`, or set `workdir` to a larger disk",
-        ),
-        (
-            "clock",
-            abs(skew) <= CLOCK_SKEW,
-            f"{skew:+.1f} s from this machine's",
-            "Turn on time synchronisation, so that logs line up",
-        ),
-    ):
-        yield Check(name, check, "ok" if is_fine else "warning", detail, "" if is_fine else fix)
+        yield Check(name, "versions", "ok", "TensorFlow {TensorFlow}, Keras {Keras}".format(**versions))
+    host, machine = connection.host, connection.machine
+    gpus, cores = placement.usable_gpus(host, machine), text.plural(machine.cores, "core")
+    if host.gpus and max(host.gpus) >= len(machine.gpus):
+        detail = f"the spec names GPUs {', '.join(gpus)}, and it has {len(machine.gpus)}"
+        yield Check(name, "gpus", "warning", detail, "Correct `gpus` in the spec")
+    else:
+        yield Check(name, "gpus", "ok", f"{text.plural(len(gpus), 'GPU') if gpus else 'no GPU'}, {cores}")
+    memory, disk, skew = facts["memory"], facts["disk"], facts["clock"] - (connection.ready_at or 0.0)
+    is_enough = not memory or memory >= LOW_MEMORY * placement.slots(host, machine)
+    detail = f"{text.size(memory)} available" if memory else "not known"
+    yield _measured(name, "memory", is_enough, detail, "Free some, or run fewer workers there")
+    fix = "Run `tflaunch clean`, or set `workdir` to a larger disk"
+    yield _measured(name, "disk", disk >= LOW_DISK, f"{text.size(disk)} free", fix)
+    fix = "Turn on time synchronisation, so that logs line up"
+    yield _measured(name, "clock", abs(skew) <= CLOCK_SKEW, f"{skew:+.1f} s from this machine's", fix)
 
 
 def _check_peers(visit: _Visit, ready: dict[str, Connection]) -> list[Check]:
     checks: list[Check] = []
 
-    def steps() -> Steps:
-        replies = yield {name: {"type": "reserve", "count": 1, "range": visit.context.config.ports} for name in ready}
-        network = yield from reachability.survey(ready, {name: reply["ports"][0] for name, reply in replies.items()})
-        checks.extend(
-            Check(name, "peers", "ok", f"reach it at {address}") for name, address in network.addresses.items()
-        )
+    def steps() -> Steps[None]:
+        ports = yield from reachability.reserve(0, dict.fromkeys(ready, 1), visit.context.config.ports)
+        network = yield from reachability.survey(0, ready, ports)
+        checks.extend(Check(name, "peers", "ok", f"reach it at {at}") for name, at in network.addresses.items())
         checks.extend(_failed(name, "peers", reason) for name, reason in network.problems.items())
 
     if len(ready) > 1:
@@ -205,22 +176,15 @@ def _check_peers(visit: _Visit, ready: dict[str, Connection]) -> list[Check]:
 
 
 def _check_all_reduce(paths: RunPaths) -> Check:
-    summary = runs.wait_or_stop(paths)
+    summary = following.wait_or_stop(paths)
     log = paths.worker_log(0, 0)
     found = re.search("^RESULT (.*)$", log.read_text(errors="replace"), re.MULTILINE) if log.exists() else None
     if summary.state != "succeeded" or not found:
         cause = summary.failures[-1].message if summary.failures else summary.message
-        return Check(
-            "all",
-            "all-reduce",
-            "failed",
-            cause,
-            "Check that TensorFlow runs on that host, and that no firewall lies between",
-        )
+        fix = "Check that TensorFlow runs on that host, and that no firewall lies between"
+        return Check("all", "all-reduce", "failed", cause, fix)
     result, workers = json.loads(found[1]), text.plural(len(summary.workers), "worker")
-    speed = (
-        f": {result['latency'] * 1000:.1f} ms, {text.size(result['bandwidth'])}/s"
-        if "latency" in result
-        else ", so none is needed"
-    )
+    speed = ", so none is needed"
+    if "latency" in result:
+        speed = f": {result['latency'] * 1000:.1f} ms, {text.size(result['bandwidth'])}/s"
     return Check("all", "all-reduce", "ok", f"{workers} on {result['device']}{speed}")

@@ -15,8 +15,9 @@ from tflaunch.errors import UsageError
 from tflaunch.store import reserve
 from tflaunch.store.files import is_at, write_atomically
 from tflaunch.store.paths import RunPaths
-from tflaunch.store.summary import Event, Summary
-from tflaunch.wire.protocol import encode
+from tflaunch.store.summary import Summary
+from tflaunch.wire.channel import encode
+from tflaunch.wire.events import Event
 
 FORMAT = 1
 CACHE_EVERY = 2**16  # bytes of journal, which is the most that `status` ever has to fold
@@ -42,7 +43,7 @@ class JournalReader:
         summary.dir = str(self.paths.root)
         return summary
 
-    def read(self) -> list[Event]:
+    def read(self) -> list[Any]:  # TEMPORARY: list[Event]
         """The events since the last call. A torn last line is left for later, and a damaged one is passed over."""
         events, self.unwritten = [], reserve.read(self.paths, self.unwritten)
         with open(self.paths.journal, "rb") as file:
@@ -95,11 +96,15 @@ class JournalWriter:
         """Then no command can find the run, and its paths may lead to another's files."""
         return not (is_at(self._paths.journal, self._fd) and is_at(self._paths.internal, self._internal))
 
-    def write(self, type: str, **fields: Any) -> None:
-        event = {"type": type, "time": round(time.time(), 3), **fields}
+    def write(self, type: str, **fields: Any) -> None:  # TEMPORARY: use append
+        self.append({"type": type, **fields})  # type: ignore[arg-type]
+
+    def append(self, event: Event) -> None:
+        event = event.copy()
+        head = {"type": event["type"], "time": event.setdefault("time", round(time.time(), 3))}
         self.summary.apply(event)
-        if type != "progress" or len(self._unwritten) < MAX_UNWRITTEN:
-            self._unwritten += encode(event)
+        if event["type"] != "progress" or len(self._unwritten) < MAX_UNWRITTEN:
+            self._unwritten += encode({**head, **event})
         self.flush()
         for listener in self.listeners:
             listener(event)

@@ -16,9 +16,7 @@ from pathlib import Path
 
 from tflaunch.store import checkpoints, transfer
 from tflaunch.store.checkpoints import Position
-from tflaunch.wire.protocol import Message
-
-MESSAGES = ("offer", "want", "blob", "seal", "taken")
+from tflaunch.wire.messages import BlobChunk, Copying, CopyOffer
 
 
 class Mirror:
@@ -26,14 +24,14 @@ class Mirror:
         self,
         folder: Path,
         keep: int,
-        send: Callable[[Message], None],
-        outbox: transfer.Outbox,
+        send: Callable[[Copying], None],
+        stream: Callable[[Iterator[Copying]], None],
         warn: Callable[[str], None],
     ) -> None:
-        self._folder, self._keep, self._send, self._outbox, self._warn = folder, keep, send, outbox, warn
+        self._folder, self._keep, self._send, self._stream, self._warn = folder, keep, send, stream, warn
         self._offered: set[Position] = set()
         self._outgoing: Path | None = None
-        self._incoming: tuple[checkpoints.Draft, Position, Message] | None = None
+        self._incoming: tuple[checkpoints.Draft, Position, CopyOffer] | None = None
 
     @property
     def is_sending(self) -> bool:
@@ -61,61 +59,46 @@ class Mirror:
         self._outgoing = pinned
         self._send({"type": "offer", "name": position.name, "content": content})
 
-    def handle(self, message: Message) -> None:
+    def handle(self, message: Copying) -> None:
         try:
-            getattr(self, "_on_" + message["type"])(message)
+            match message["type"]:
+                case "offer":
+                    self._answer(message)
+                case "want" if self._outgoing:
+                    self._stream(_blobs(self._outgoing, message["blobs"]))
+                case "blob" if self._incoming:
+                    _store_blob(self._incoming[0].path, message)
+                case "seal" if self._incoming:
+                    self._commit(*self._incoming)
+                case "taken":
+                    self._drop_outgoing()
+                    self.push()
         except (OSError, checkpoints.Damaged) as error:
-            self._warn(
-                f"cannot keep a copy of a checkpoint in {self._folder}: {getattr(error, 'strerror', None) or error}"
-            )
+            reason = getattr(error, "strerror", None) or error
+            self._warn(f"cannot keep a copy of a checkpoint in {self._folder}: {reason}")
             self._finish_receiving()
 
-    def _on_offer(self, message: Message) -> None:
-        position = Position.parse(message["name"])
+    def _answer(self, offer: CopyOffer) -> None:
+        position = Position.parse(offer["name"])
         if not position or any(own.fit == position.fit and own >= position for own in checkpoints.scan(self._folder)):
             self._send({"type": "taken"})
             return
         self._offered.add(position)
         draft = checkpoints.Draft(self._folder)
-        self._incoming = draft, position, message["content"]
-        self._send(
-            {"type": "want", "blobs": [name for name in checkpoints.blobs(message["content"]) if not draft.reuse(name)]}
-        )
+        self._incoming = draft, position, offer
+        missing = [name for name in checkpoints.blobs(offer["content"]) if not draft.reuse(name)]
+        self._send({"type": "want", "blobs": missing})
 
-    def _on_want(self, message: Message) -> None:
-        def blobs(folder: Path) -> Iterator[Message]:
-            with suppress(OSError):  # the receiver finds what is missing
-                for name in message["blobs"]:
-                    yield from transfer.chunks(transfer.inside(folder, name), "blob", name)
-            yield {"type": "seal"}
-
-        if self._outgoing:
-            self._outbox.add(blobs(self._outgoing))
-
-    def _on_blob(self, message: Message) -> None:
-        if self._incoming:
-            try:
-                if transfer.receive(self._incoming[0].path, message):
-                    checkpoints.check_blob(self._incoming[0].path, message["name"])
-            except (OSError, checkpoints.Damaged):
-                shutil.rmtree(self._incoming[0].path, ignore_errors=True)  # reported at the seal
-
-    def _on_seal(self, message: Message) -> None:
-        if self._incoming:
-            draft, position, content = self._incoming
-            if not all((draft.path / name).exists() for name in checkpoints.blobs(content)):
-                raise checkpoints.Damaged("it is damaged, or the disk is full")
-            draft.commit(position, content)
-            checkpoints.prune(self._folder, self._keep)
-            self._finish_receiving()
+    def _commit(self, draft: checkpoints.Draft, position: Position, offer: CopyOffer) -> None:
+        if not all((draft.path / name).exists() for name in checkpoints.blobs(offer["content"])):
+            raise checkpoints.Damaged("it is damaged, or the disk is full")
+        draft.commit(position, offer["content"])
+        checkpoints.prune(self._folder, self._keep)
+        self._finish_receiving()
 
     def _finish_receiving(self) -> None:
         self._drop_incoming()
         self._send({"type": "taken"})
-
-    def _on_taken(self, message: Message) -> None:
-        self._drop_outgoing()
-        self.push()
 
     def _drop_incoming(self) -> None:
         if self._incoming:
@@ -130,6 +113,22 @@ class Mirror:
     def close(self) -> None:
         self._drop_incoming()
         self._drop_outgoing()
+
+
+def _blobs(folder: Path, names: list[str]) -> Iterator[Copying]:
+    with suppress(OSError):  # the receiver finds what is missing
+        for name in names:
+            for chunk in transfer.chunks(transfer.inside(folder, name), name):
+                yield {"type": "blob", **chunk}
+    yield {"type": "seal"}
+
+
+def _store_blob(draft: Path, chunk: BlobChunk) -> None:
+    try:
+        if transfer.receive(draft, chunk):
+            checkpoints.check_blob(draft, chunk["name"])
+    except (OSError, checkpoints.Damaged):
+        shutil.rmtree(draft, ignore_errors=True)  # reported at the seal
 
 
 def _link_or_copy(source: Path, target: Path) -> None:

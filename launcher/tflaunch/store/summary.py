@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from tflaunch.wire import events
+
 Event = dict[str, Any]  # TEMPORARY: use tflaunch.wire.events.Event
 
 ENDED = ("succeeded", "failed", "stopped")
@@ -97,20 +99,57 @@ class Summary:
         """What `status --json` prints."""
         return {key: value for key, value in asdict(self).items() if key not in _PRIVATE}
 
-    def apply(self, event: Event) -> None:
+    def apply(self, event: events.Event) -> None:
         """Fold one event in. Unknown types are passed over, so that a format can grow without a new version."""
         if self.updated and event["type"] != "supervisor":
             self.elapsed += max(0.0, event["time"] - self.updated)
         self.updated = event["time"]
-        handler = getattr(self, "_on_" + event["type"], None)
-        if handler:
-            handler(event)
+        match event["type"]:
+            case "run":
+                self.name, self.script, self.created = event["name"], event["script"], event["time"]
+                self.seed, self.raw = event["seed"], event["raw"]
+            case "supervisor":
+                self._note_supervisor(event)
+            case "job":
+                self.job = event["id"]
+            case "queued":
+                self.state, self.message, self.workers, self.supervisor_pid = "starting", event["message"], [], None
+            case "attempt":
+                self.launched, self.attempt, self.resumed_from = True, event["attempt"], None
+                self.restarts += bool(event["restart"])
+                self.attempt_pace, self.epoch_step = [0, 0.0], -1
+                self.workers = [Worker(rank, host) for rank, host in enumerate(event["hosts"])]
+            case "state":
+                self.state, self.message = event["state"], event.get("message", "")
+                for worker in self.workers:
+                    if self.ended and worker.state in ("starting", "running"):
+                        worker.state = "finished" if self.state == "succeeded" else "stopped"
+            case "worker":
+                worker = self.workers[event["rank"]]
+                worker.state, worker.pid = event["state"], event.get("pid", worker.pid)
+            case "progress":
+                self._note_progress(event)
+            case "epoch":
+                self.metrics, self.epoch_step = dict(event["metrics"]), event.get("step", -1)
+            case "checkpoint":
+                self.checkpoint_step, self.checkpoint_time = event["step"], event["time"]
+                self.step = max(self.step, event["step"])
+            case "resumed":
+                self.resumed_from = self.step = event["step"]
+                self.epoch_step = -1
+            case "notice":
+                self.notices = [*self.notices, event["message"]][-MAX_NOTICES:]
+            case "file":
+                self.files = [*(path for path in self.files if path != event["path"]), event["path"]][-MAX_NOTICES:]
+            case "tracker":
+                self.trackers[event["name"]] = event["id"]
+            case "failure":
+                rank, said = event["rank"], (event["kind"], event["message"], event["detail"])
+                self.failures.append(Failure(event["attempt"], rank, event["host"], *said, event["time"]))
+                if rank is not None and rank < len(self.workers):
+                    self.workers[rank].state = "failed"
 
-    def _on_run(self, event: Event) -> None:
-        self.name, self.script, self.created = event["name"], event["script"], event["time"]
-        self.seed, self.raw = event["seed"], event["raw"]
-
-    def _on_supervisor(self, event: Event) -> None:
+    def _note_supervisor(self, event: events.Supervisor) -> None:
         if event.get("takeover"):  # of a job that has gone on elsewhere
             self.supervisor_pid = event["pid"]
             return
@@ -121,30 +160,7 @@ class Summary:
             self.metrics, self.checkpoint_step, self.checkpoint_time = {}, None, None
             self.samples, self.training_time, self.samples_per_second, self.trackers = 0, 0.0, None, {}
 
-    def _on_job(self, event: Event) -> None:
-        self.job = event["id"]
-
-    def _on_queued(self, event: Event) -> None:
-        self.state, self.message, self.workers, self.supervisor_pid = "starting", event["message"], [], None
-
-    def _on_attempt(self, event: Event) -> None:
-        self.launched, self.attempt, self.resumed_from = True, event["attempt"], None
-        self.restarts += bool(event["restart"])
-        self.attempt_pace, self.epoch_step = [0, 0.0], -1
-        self.workers = [Worker(rank, host) for rank, host in enumerate(event["hosts"])]
-
-    def _on_state(self, event: Event) -> None:
-        self.state, self.message = event["state"], event.get("message", "")
-        if self.ended:
-            for worker in self.workers:
-                if worker.state in ("starting", "running"):
-                    worker.state = "finished" if self.state == "succeeded" else "stopped"
-
-    def _on_worker(self, event: Event) -> None:
-        worker = self.workers[event["rank"]]
-        worker.state, worker.pid = event["state"], event.get("pid", worker.pid)
-
-    def _on_progress(self, event: Event) -> None:
+    def _note_progress(self, event: events.Progress) -> None:
         for row in event["workers"]:
             worker = self.workers[row["rank"]]
             for key in ("step", "step_time", "wait_time", "wait_share", "cpu", "memory"):
@@ -153,7 +169,7 @@ class Summary:
         for key in ("step", "total_steps", "epoch", "epochs"):
             setattr(self, key, event.get(key, getattr(self, key)))
         if event.get("samples"):
-            self.samples += event["samples"] - self.attempt_pace[0]
+            self.samples += event["samples"] - int(self.attempt_pace[0])
             self.training_time = round(self.training_time + event["training_time"] - self.attempt_pace[1], 6)
             self.attempt_pace = [event["samples"], event["training_time"]]
             self.samples_per_second = round(self.samples / self.training_time, 2) if self.training_time else None
@@ -169,29 +185,3 @@ class Summary:
         self.loss_count += 1
         if len(self.losses) > LOSS_POINTS:
             self.losses, self.loss_stride = self.losses[::2], self.loss_stride * 2
-
-    def _on_epoch(self, event: Event) -> None:
-        self.metrics, self.epoch_step = dict(event["metrics"]), event.get("step", -1)
-
-    def _on_checkpoint(self, event: Event) -> None:
-        self.checkpoint_step, self.checkpoint_time = event["step"], event["time"]
-        self.step = max(self.step, event["step"])
-
-    def _on_resumed(self, event: Event) -> None:
-        self.resumed_from = self.step = event["step"]
-        self.epoch_step = -1
-
-    def _on_notice(self, event: Event) -> None:
-        self.notices = [*self.notices, event["message"]][-MAX_NOTICES:]
-
-    def _on_file(self, event: Event) -> None:
-        self.files = [*(path for path in self.files if path != event["path"]), event["path"]][-MAX_NOTICES:]
-
-    def _on_tracker(self, event: Event) -> None:
-        self.trackers[event["name"]] = event["id"]
-
-    def _on_failure(self, event: Event) -> None:
-        keys = ("attempt", "rank", "host", "kind", "message", "detail", "time")
-        self.failures.append(Failure(**{key: event[key] for key in keys}))
-        if event["rank"] is not None and event["rank"] < len(self.workers):
-            self.workers[event["rank"]].state = "failed"

@@ -7,20 +7,21 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePosixPath
+from typing import Generic
 
-from tflaunch.wire.channel import Channel
-from tflaunch.wire.protocol import Message
+from tflaunch.wire.channel import Channel, Sent
+from tflaunch.wire.messages import FileChunk
 
 CHUNK = 3 * 2**16
-_CHUNKS_PER_TURN = 16
+_CHUNKS_PER_ROUND = 16
 
 
-class Outbox:
-    def __init__(self, channel: Channel, on_add: Callable[[], None] = lambda: None) -> None:
+class Outbox(Generic[Sent]):
+    def __init__(self, channel: Channel[Sent], on_add: Callable[[], None] = lambda: None) -> None:
         self._channel, self._on_add = channel, on_add
-        self._streams: deque[Iterator[Message]] = deque()
+        self._streams: deque[Iterator[Sent]] = deque()
 
-    def add(self, messages: Iterable[Message]) -> None:
+    def add(self, messages: Iterable[Sent]) -> None:
         self._streams.append(iter(messages))
         self._on_add()
 
@@ -34,7 +35,7 @@ class Outbox:
 
     def pump(self) -> bool:
         """Whether more could be sent at once."""
-        for _ in range(_CHUNKS_PER_TURN):
+        for _ in range(_CHUNKS_PER_ROUND):
             if not self._streams or not self.has_room:
                 return False
             if (message := next(self._streams[0], None)) is None:
@@ -48,12 +49,12 @@ def pack(data: bytes) -> str:
     return base64.b64encode(data).decode()
 
 
-def chunks(path: Path, type: str, name: str) -> Iterator[Message]:
+def chunks(path: Path, name: str) -> Iterator[FileChunk]:
     with open(path, "rb") as file:
         mode, offset, last = os.fstat(file.fileno()).st_mode & 0o777, 0, False
         while not last:
             last = len(data := file.read(CHUNK)) < CHUNK
-            yield {"type": type, "name": name, "offset": offset, "data": pack(data), "last": last, "mode": mode}
+            yield {"name": name, "offset": offset, "data": pack(data), "last": last, "mode": mode}
             offset += len(data)
 
 
@@ -65,7 +66,7 @@ def inside(root: Path, name: str) -> Path:
     return root / relative
 
 
-def receive(root: Path, chunk: Message) -> Path | None:
+def receive(root: Path, chunk: FileChunk) -> Path | None:
     """The file's path, once it is whole and in place."""
     path = inside(root, chunk["name"])
     partial = path.with_name(f".tflaunch-{os.getpid()}.part")

@@ -1,4 +1,4 @@
-"""`python -m tflaunch.supervisor RUN_DIR [--fresh]`, started by `supervisor.spawn` with the run's lock held."""
+"""`python -m tflaunch.supervisor RUN_DIR [--fresh]`, started by `store.supervision.detach` with the run's lock held."""
 
 import resource
 import sys
@@ -6,9 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from tflaunch.store.paths import RunPaths
-from tflaunch.supervisor.loop import Supervisor
+from tflaunch.supervisor.agents import supervisor_of
 
 with suppress(ValueError, OSError):  # two descriptors for each host
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4096)), hard))
-Supervisor(RunPaths(Path(sys.argv[1])), fresh="--fresh" in sys.argv[2:]).run()
+supervisor = supervisor_of(RunPaths(Path(sys.argv[1])), fresh="--fresh" in sys.argv[2:])
+supervisor.conclude(supervisor.run())

@@ -6,27 +6,31 @@ import base64
 import os
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from tflaunch import text
-from tflaunch.config.config import HostConfig, RunConfig
 from tflaunch.config.placement import Machine
+from tflaunch.config.run import HostConfig, RunConfig
 from tflaunch.store import mirror, transfer
 from tflaunch.store.paths import RunPaths
 from tflaunch.transports import local, slurm, ssh
 from tflaunch.transports.link import Link, Loss, Route
 from tflaunch.transports.shipment import Shipment
+from tflaunch.wire import messages
 from tflaunch.wire.channel import Poller
-from tflaunch.wire.protocol import Message
 
+PING_INTERVAL = 1.0
+AGENT_EXIT_TIME = 5.0
 PROGRESS_INTERVAL = 3.0
 OUTPUTS = "outputs"
 _MISSING = re.compile(
     "no such file|not ?found|not find|not exist|no module|no files|(cannot|unable to) (open|read)", re.IGNORECASE
 )
+
+Received = messages.News | messages.HostReady | messages.Answer  # what a connection does not handle itself
 
 
 @dataclass
@@ -63,19 +67,20 @@ class Context:
 
 
 class Connection:
-    def __init__(self, context: Context, host: HostConfig, emit: Callable[[Message], None]) -> None:
+    facts: messages.HostReady  # once `ready_at` is set
+
+    def __init__(self, context: Context, host: HostConfig, emit: Callable[[Received], None]) -> None:
         self.context, self.host, self._emit = context, host, emit
-        self.facts: Message = {}  # from `ready`
+        self.ready_at: float | None = None
         self.has_answered = self.brought_outputs = False
         config, paths = context.config, context.paths
         self.link = Link(context.poller, context.route(host), paths.agent_log(host.name), self._receive, self._lost)
         self.send = self.link.send
         self.outbox = transfer.Outbox(self.link.channel, lambda: context.sending.add(self))
-        self.mirror = mirror.Mirror(
-            context.checkpoints, config.training.checkpoint_keep, self.send, self.outbox, self._warn
-        )
+        keep = config.training.checkpoint_keep
+        self.mirror = mirror.Mirror(context.checkpoints, keep, self.send, self.outbox.add, self._warn)
         scheduled = config.in_allocation or config.external
-        order = {
+        order: messages.ConfigureOrder = {
             "type": "configure",
             "host": host.name,
             "run_id": config.run_id,
@@ -88,7 +93,7 @@ class Connection:
             "raw": config.raw,
             "launch": context.launch,
             "checkpoint_dir": config.checkpoint_dir,
-            "keep": config.training.checkpoint_keep,
+            "keep": keep,
             "describe": config.has_remote_hosts or scheduled or context.describe,
             "scheduled": scheduled,
             # The pipe of this machine's agent closes if we end, so to that one silence can only be a pause.
@@ -97,7 +102,7 @@ class Connection:
         }
         if (shipment := context.shipment) and not host.is_local:
             order["argv"] = [shipment.script, *config.args]
-            order.update(workdir=config.remote.workdir, setup=config.remote.setup)
+            order["workdir"], order["setup"] = config.remote.workdir, config.remote.setup
             order["folder"] = f"{config.generation}-{re.sub(r'[^A-Za-z0-9.-]', '_', host.name)}"
             order["shipment"] = {"key": shipment.key, "project": shipment.project, "files": shipment.files}
         self.send(order)
@@ -108,12 +113,11 @@ class Connection:
 
     @property
     def needs_copies(self) -> bool:
-        return not self.facts["shares_checkpoints"]
+        return bool(self.ready_at) and not self.facts["shares_checkpoints"]
 
-    def close(self) -> None:
-        self.context.sending.discard(self)
-        self.mirror.close()
-        self.link.close()
+    @property
+    def versions(self) -> dict[str, str | None]:
+        return self.facts.get("versions", {})
 
     def _lost(self, loss: Loss) -> None:
         self._emit({"type": "lost" if loss.passing else "unusable", "reason": loss.reason, "check": loss.check})
@@ -121,24 +125,26 @@ class Connection:
     def _warn(self, message: str, level: str = "warning") -> None:
         self._emit({"type": "notice", "message": message, "level": level})
 
-    def _receive(self, message: Message) -> None:
-        type, self.has_answered = message["type"], True
-        if type in mirror.MESSAGES:
-            self.mirror.handle(message)
-        elif type == "need":
-            self.outbox.add(self._upload(message["names"]))
-        elif type == "log":
-            self._append_log(message)
-        elif type in ("run_file", "work_file"):
-            self._store_output(message)
-        else:
-            if type == "ready":
-                self.facts = {**message, "received": time.time()}
-            elif self.context.shipment and not self.host.is_local:
-                message = self._translate(message)
-            self._emit(message)
+    def _receive(self, message: messages.FromAgent) -> None:
+        self.has_answered = True
+        match message["type"]:
+            case "offer" | "want" | "blob" | "seal" | "taken":
+                self.mirror.handle(message)
+            case "need":
+                self.outbox.add(self._upload(message["names"]))
+            case "log":
+                self._append_log(message)
+            case "run_file" | "work_file":
+                self._store_output(message)
+            case "ready":
+                self.facts, self.ready_at = message, time.time()
+                self._emit(message)
+            case _:
+                if self.context.shipment and not self.host.is_local:
+                    self._translate(message, self.context.shipment)
+                self._emit(message)
 
-    def _upload(self, names: list[str]) -> Iterator[Message]:
+    def _upload(self, names: list[str]) -> Iterator[messages.Order]:
         shipment = self.context.shipment
         assert shipment
         total, sent, told = sum(shipment.files[name][0] for name in names), 0, time.monotonic()
@@ -147,7 +153,7 @@ class Connection:
         for name in names:
             try:
                 for chunk in _file_chunks(shipment, name):
-                    yield chunk
+                    yield {"type": "file", **chunk}
                     sent += len(chunk["data"]) * 3 // 4
                     if time.monotonic() - told > PROGRESS_INTERVAL:
                         told = time.monotonic()
@@ -160,48 +166,53 @@ class Connection:
                 return
         yield {"type": "shipped"}
 
-    def _append_log(self, message: Message) -> None:
+    def _append_log(self, message: messages.LogChunk) -> None:
         path = self.context.paths.worker_log(int(message["attempt"]), int(message["rank"]))
         with suppress(OSError):
             path.parent.mkdir(exist_ok=True)
             with open(path, "ab") as log:
                 log.write(base64.b64decode(message["data"]))
 
-    def _store_output(self, chunk: Message) -> None:
+    def _store_output(self, chunk: messages.OutputChunk) -> None:
         paths = self.context.paths
         # A host's files must not replace the run's own records.
         reserved = chunk["name"].partition("/")[0] in (paths.journal.name, paths.internal.name, paths.checkpoints.name)
         in_outputs = chunk["type"] == "work_file" or reserved
         try:
-            if (
-                transfer.receive(paths.root / OUTPUTS if in_outputs else paths.root, chunk)
-                and in_outputs
-                and not self.brought_outputs
-            ):
+            is_whole = transfer.receive(paths.root / OUTPUTS if in_outputs else paths.root, chunk)
+            if is_whole and in_outputs and not self.brought_outputs:
                 self.brought_outputs = True
                 self._emit({"type": "file", "path": str(paths.root / OUTPUTS)})
         except OSError as error:
             self._warn(f"cannot bring back {chunk['name']} from {self.host.name}: {error.strerror}")
 
-    def _translate(self, message: Message) -> Message:
-        """Speak of a remote host's files as the user knows them."""
+    def _translate(self, message: Received, shipment: Shipment) -> None:
+        """Make a message speak of a remote host's files as the user knows them."""
         if message["type"] == "file":
             path, root = Path(message["path"]), self.context.paths.root
-            for there, here in ((self.facts["run_dir"], root), (self.facts["project"], root / OUTPUTS)):
-                if path.is_relative_to(there):
-                    return {**message, "path": str(here / path.relative_to(there))}
-            return {**message, "path": f"{self.host.name}:{path}"}
-        if message["type"] in ("error", "exited") and self.context.shipment:
+            folders = (self.facts["run_dir"], root), (self.facts["project"], root / OUTPUTS)
+            copies = (str(here / path.relative_to(there)) for there, here in folders if path.is_relative_to(there))
+            message["path"] = next(copies, f"{self.host.name}:{path}")
+        elif message["type"] == "error" or message["type"] == "exited":
             # A script that exits by itself has printed its reason.
-            lines = [message.get("message", ""), *message["tail"].splitlines()[-6:]]
+            lines = [str(message.get("message", "")), *message["tail"].splitlines()[-6:]]
             if said := "\n".join(line for line in lines if _MISSING.search(line) and not line.startswith(" ")):
-                return {**message, "missing": self.context.shipment.explain_missing(said, self.facts["project"])}
-        return message
+                message["missing"] = shipment.explain_missing(said, self.facts["project"])
 
 
-def version_mismatch(facts: Message, reference: str, its_facts: Message) -> str | None:
-    """Other versions may compute, or talk, differently."""
-    ours, theirs = (one.get("versions", {}) for one in (facts, its_facts))
+def close_all(connections: Collection[Connection], patience: float = AGENT_EXIT_TIME) -> None:
+    """Hang up, and kill each agent that has never answered or does not exit in time."""
+    deadline = time.monotonic() + patience
+    for connection in connections:
+        connection.context.sending.discard(connection)
+        connection.mirror.close()
+        connection.link.close()
+    for connection in connections:
+        connection.link.wait(deadline if connection.has_answered else 0.0)
+
+
+def version_mismatch(ours: Mapping[str, str | None], reference: str, theirs: Mapping[str, str | None]) -> str | None:
+    """Why a host does not fit the reference host. Other versions may compute, or talk, differently."""
     for package in ("TensorFlow", "Keras"):
         if ours.get(package) != theirs.get(package):
             other = f"{reference} has {theirs.get(package)}"
@@ -209,19 +220,12 @@ def version_mismatch(facts: Message, reference: str, its_facts: Message) -> str 
     return None
 
 
-def _file_chunks(shipment: Shipment, name: str) -> Iterator[Message]:
+def _file_chunks(shipment: Shipment, name: str) -> Iterator[messages.FileChunk]:
     size, changed, mode = shipment.files[name]
     if name in shipment.sources:
-        yield {
-            "type": "file",
-            "name": name,
-            "offset": 0,
-            "data": transfer.pack(shipment.sources[name]),
-            "last": True,
-            "mode": mode,
-        }
+        yield {"name": name, "offset": 0, "data": transfer.pack(shipment.sources[name]), "last": True, "mode": mode}
         return
     stat = (shipment.root / name).stat()
     if (stat.st_size, stat.st_mtime_ns) != (size, changed):
         raise ValueError(name)
-    yield from transfer.chunks(shipment.root / name, "file", name)
+    yield from transfer.chunks(shipment.root / name, name)

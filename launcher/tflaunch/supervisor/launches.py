@@ -1,56 +1,93 @@
-"""Turning a placement into each host's `launch` message."""
+"""From a placement to each host's `LaunchOrder`."""
 
 from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
 
 from tflaunch.config import placement
-from tflaunch.config.config import HostConfig, RunConfig
 from tflaunch.config.placement import Machine, Share
-from tflaunch.wire.protocol import SETTINGS_VARIABLE, Message, WorkerSettings
+from tflaunch.config.run import HostConfig, RunConfig
+from tflaunch.store.summary import Summary
+from tflaunch.supervisor.connection import Connection, Context
+from tflaunch.wire.messages import WorkerStart
+from tflaunch.wire.peers import AttemptPlan
+from tflaunch.wire.settings import SETTINGS_VARIABLE, Training, WorkerSettings
 
 
 @dataclass(frozen=True)
-class Seat:
+class Assignment:
     rank: int
     host: HostConfig
     index: int  # among its host's workers
     share: Share
 
 
-def seat(config: RunConfig, hosts: Sequence[str], machines: Mapping[str, Machine]) -> list[Seat]:
+def assign(config: RunConfig, hosts: Sequence[str], machines: Mapping[str, Machine]) -> list[Assignment]:
     by_name = {host.name: host for host in config.hosts}
-    seats: list[Seat] = []
+    assigned: list[Assignment] = []
     for name, count in Counter(hosts).items():
         for index, share in enumerate(placement.divide(by_name[name], machines[name], count, config.cores)):
-            seats.append(Seat(len(seats), by_name[name], index, share))
-    return seats
+            assigned.append(Assignment(len(assigned), by_name[name], index, share))
+    return assigned
 
 
-def launch_message(
-    attempt: int, own: Sequence[Seat], endpoints: Sequence[str], settings: WorkerSettings, raw: bool
-) -> Message:
-    workers = []
-    for place in own:
+seat = assign  # TEMPORARY: use assign
+
+
+def plan(
+    attempt: int,
+    context: Context,
+    summary: Summary,
+    step: int | None,
+    peers: list[str],
+    gpus: list[tuple[str, str | None]],
+) -> AttemptPlan:
+    """What all hosts are told alike. `gpus` has each rank's host and GPU."""
+    return {
+        "type": "launch",
+        "attempt": attempt,
+        "launch": context.launch,
+        "expected_step": step,
+        "peers": peers,
+        "nccl": len({(host, gpu) for host, gpu in gpus if gpu}) == len(gpus) > 1,  # it refuses two workers on one GPU
+        "history": (len(summary.failures), summary.elapsed),
+        "trackers": summary.trackers,
+        "training": asdict(context.config.training),
+    }
+
+
+def send(
+    agent: Connection, plan: AttemptPlan, shares: Mapping[int, Share], size: int, tf_config: Callable[[int], str]
+) -> None:
+    """Start a host's workers. `shares` is by rank, and `size` counts the workers of all hosts."""
+    settings = WorkerSettings(
+        agent.facts["run_dir"],
+        agent.facts["checkpoint_dir"],
+        plan["launch"],
+        plan["expected_step"],
+        plan["peers"],
+        secret_keys=list(agent.context.env),
+        hide_accelerators=agent.host.gpus == [],
+        nccl=plan["nccl"],
+        history=plan["history"],
+        trackers=plan["trackers"],
+        training=Training(**plan["training"]),
+    )
+    workers: list[WorkerStart] = []
+    for rank, share in shares.items():
+        defaults = placement.share_environment(share)
         env = {
-            "TF_CONFIG": placement.tf_config(endpoints, place.rank),
-            "TFLAUNCH_RANK": str(place.rank),
-            "TFLAUNCH_WORLD_SIZE": str(len(endpoints)),
-            "TFLAUNCH_ATTEMPT": str(attempt),
+            "TF_CONFIG": tf_config(rank),
+            "TFLAUNCH_RANK": str(rank),
+            "TFLAUNCH_WORLD_SIZE": str(size),
+            "TFLAUNCH_ATTEMPT": str(plan["attempt"]),
             "TFLAUNCH_RUN_DIR": settings.run_dir,
+            "CUDA_VISIBLE_DEVICES": defaults.pop("CUDA_VISIBLE_DEVICES"),
         }
-        if not raw:
-            env[SETTINGS_VARIABLE] = json.dumps(asdict(replace(settings, hide_accelerators=place.host.gpus == [])))
-        defaults = placement.share_environment(place.share)
-        env["CUDA_VISIBLE_DEVICES"] = defaults.pop("CUDA_VISIBLE_DEVICES")
-        workers.append({"rank": place.rank, "env": env, "defaults": defaults, "cpus": place.share.cpus})
-    return {"type": "launch", "attempt": attempt, "workers": workers, "peers": settings.peers}
-
-
-def can_use_nccl(seats: Sequence[Seat]) -> bool:
-    """NCCL refuses two workers on one GPU."""
-    devices = {(place.host.name, place.share.gpu) for place in seats if place.share.gpu is not None}
-    return len(devices) == len(seats) > 1
+        if not agent.context.config.raw:
+            env[SETTINGS_VARIABLE] = json.dumps(asdict(settings))
+        workers.append({"rank": rank, "env": env, "defaults": defaults, "cpus": share.cpus})
+    agent.send({"type": "launch", "attempt": plan["attempt"], "workers": workers, "peers": settings.peers})

@@ -1,18 +1,15 @@
-"""Choosing for each host an address that its peers can really reach."""
+"""Choosing for each host its ports, and an address that its peers can really reach."""
 
 from __future__ import annotations
 
 import secrets
-from collections.abc import Generator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tflaunch.supervisor.connection import Connection
-from tflaunch.wire.protocol import Message
+from tflaunch.supervisor.conversation import Steps
 
 FULL_MESH = 8
-
-# Yields an order for each of some hosts, and is sent their replies.
-Dialogue = Generator[dict[str, Message], dict[str, Message], "Network"]
 
 
 @dataclass
@@ -29,27 +26,33 @@ def _callers(names: list[str], index: int) -> list[str]:
     return list(dict.fromkeys([names[0], names[index - 1], names[(index + 1) % len(names)]]))
 
 
-def survey(hosts: Mapping[str, Connection], ports: Mapping[str, int]) -> Dialogue:
-    names = list(hosts)
+def reserve(attempt: int, counts: Mapping[str, int], span: tuple[int, int] | None) -> Steps[dict[str, list[int]]]:
+    replies = yield {
+        name: {"type": "reserve", "attempt": attempt, "count": count, "range": span} for name, count in counts.items()
+    }
+    return {name: reply["ports"] for name, reply in replies.items() if reply["type"] == "ports"}
+
+
+def survey(attempt: int, hosts: Mapping[str, Connection], reserved: Mapping[str, list[int]]) -> Steps[Network]:
+    names, ports = list(hosts), {name: own[0] for name, own in reserved.items()}
     if len(names) == 1:
         return Network({names[0]: "127.0.0.1"}, [], {})
     tokens = {name: secrets.token_hex(8) for name in names}
     candidates = {
         name: [host.host.address] if host.host.address else host.facts["addresses"] for name, host in hosts.items()
     }
-    yield {name: {"type": "listen", "port": ports[name], "token": tokens[name]} for name in names}
+    yield {name: {"type": "listen", "attempt": attempt, "port": ports[name], "token": tokens[name]} for name in names}
     calls: dict[str, list[tuple[str, str]]] = {name: [] for name in names}
     for index, name in enumerate(names):
         for caller in _callers(names, index):
             calls[caller] += [(name, address) for address in candidates[name]]
-    replies = yield {
-        caller: {"type": "dial", "targets": [(address, ports[name], tokens[name]) for name, address in targets]}
-        for caller, targets in calls.items()
-    }
+    dials = {caller: [(address, ports[name], tokens[name]) for name, address in own] for caller, own in calls.items()}
+    replies = yield {caller: {"type": "dial", "attempt": attempt, "targets": own} for caller, own in dials.items()}
+    results = {caller: reply["results"] for caller, reply in replies.items() if reply["type"] == "dialed"}
     peers = {address for host in hosts.values() for address in host.facts["addresses"]}
     failed: dict[tuple[str, str], list[str]] = {}
     for caller, targets in calls.items():
-        for target, seen_as in zip(targets, replies[caller]["results"], strict=True):
+        for target, seen_as in zip(targets, results[caller], strict=True):
             peers.add(seen_as) if seen_as else failed.setdefault(target, []).append(caller)
     network = Network({}, sorted(peers), {})
     for name in names:

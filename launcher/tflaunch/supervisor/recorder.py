@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
+from typing import Any
 
 from tflaunch import text
 from tflaunch.store.journal import JournalWriter
-from tflaunch.wire.protocol import Message
+from tflaunch.wire.events import ChiefRow, Event, WorkerRow
+from tflaunch.wire.messages import BeatRow
 
 PROGRESS_INTERVAL = 0.25
-_OF_EACH = ("rank", "step", "step_time", "wait_time", "wait_share", "cpu", "memory")
-_OF_CHIEF = ("step", "total_steps", "epoch", "epochs", "samples", "training_time", "metrics")
+
+
+def _part(row: BeatRow, shape: type) -> Any:
+    """Those of the row's figures that a narrower TypedDict has."""
+    return {key: value for key, value in row.items() if key in shape.__annotations__}
 
 
 class Recorder:
@@ -18,34 +24,45 @@ class Recorder:
         self.journal = journal
         self._secrets = list(secrets)
         self._said: set[str] = set()
-        self._rows: dict[int, Message] = {}
-        self._chief: Message = {}
+        self._rows: dict[int, WorkerRow] = {}
+        self._chief: ChiefRow = {}
         self._begun: set[int] = set()
         self._due = 0.0
 
-    def record(self, type: str, fields: Message) -> None:
-        if type == "notice":
-            if fields["message"] in self._said:
-                return
-            self._said.add(fields["message"])
-        if type == "attempt":
-            self._rows, self._chief, self._begun = {}, {}, set()
-        elif type in ("failure", "state", "worker", "epoch", "checkpoint"):
-            self.flush()
-        masked = {key: text.mask(value, self._secrets) for key, value in fields.items() if key in ("message", "detail")}
-        self.journal.write(type, **{**fields, **masked})
+    def take_charge(self, *, fresh: bool) -> bool:
+        """Record this process as the supervisor. Returns whether the last one was cut off during an attempt."""
+        was_cut_off = bool(self.journal.summary.workers) and not self.journal.summary.ended
+        self.append({"type": "supervisor", "pid": os.getpid(), "fresh": fresh})
+        return was_cut_off
 
-    def note_progress(self, row: Message) -> None:
+    def record(self, type: str, fields: Any) -> None:  # TEMPORARY: use append
+        self.append({"type": type, **fields})  # type: ignore[arg-type]
+
+    def append(self, event: Event) -> None:
+        if event["type"] == "notice":
+            if event["message"] in self._said:
+                return
+            self._said.add(event["message"])
+        if event["type"] == "attempt":
+            self._rows, self._chief, self._begun = {}, {}, set()
+        elif event["type"] in ("failure", "state", "worker", "epoch", "checkpoint"):
+            self.flush()
+        masked: Any = dict(event)  # one from another machine may have these keys under any type
+        for key in masked.keys() & {"message", "detail"}:
+            masked[key] = text.mask(masked[key], self._secrets)
+        self.journal.append(masked)
+
+    def note_progress(self, row: BeatRow) -> None:
         rank, summary = row["rank"], self.journal.summary
-        self._rows[rank] = {key: row[key] for key in _OF_EACH if key in row}
+        self._rows[rank] = _part(row, WorkerRow)
         if rank == 0 and row.get("step"):
-            self._chief = {key: row[key] for key in _OF_CHIEF if key in row}
+            self._chief = _part(row, ChiefRow)
         if row["begun"] and rank not in self._begun:
             self._begun.add(rank)
             if summary.workers[rank].state == "starting":
-                self.record("worker", {"rank": rank, "state": "running"})
+                self.append({"type": "worker", "rank": rank, "state": "running"})
             if len(self._begun) == len(summary.workers) and summary.state in ("starting", "recovering"):
-                self.record("state", {"state": "running"})
+                self.append({"type": "state", "state": "running"})
 
     def tick(self, now: float) -> None:
         if now >= self._due:
@@ -55,7 +72,7 @@ class Recorder:
 
     def flush(self) -> None:
         if self._rows:
-            self.journal.write("progress", workers=list(self._rows.values()), **self._chief)
+            self.journal.append({"type": "progress", "workers": list(self._rows.values()), **self._chief})
             self._rows, self._chief = {}, {}
         else:
             self.journal.flush()

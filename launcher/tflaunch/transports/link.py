@@ -10,9 +10,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tflaunch.wire.channel import Channel, Poller
-from tflaunch.wire.protocol import Message
+from tflaunch.wire.messages import Order
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Link:
         poller: Poller,
         route: Route,
         log: Path,
-        on_message: Callable[[Message], None],
+        on_message: Callable[[Any], None],
         on_loss: Callable[[Loss], None],
     ) -> None:
         self._route, self._log, self._on_message, self._on_loss = route, log, on_message, on_loss
@@ -56,15 +57,16 @@ class Link:
             )
         os.close(their_stdin)
         os.close(their_stdout)
-        self.channel = Channel(poller, read_fd, write_fd, self._receive, self._closed)
+        self.channel: Channel[Order] = Channel(poller, read_fd, write_fd, self._receive, self._closed)
         # A shell reads ahead, so nothing may follow its script until it has been replaced.
-        self._held: list[Message] | None = [] if route.script else None
+        self._held: list[Order] | None = [] if route.script else None
         self.channel.send_bytes(route.script or b"")
 
-    def send(self, message: Message) -> None:
+    def send(self, message: Order) -> None:
         self.channel.send(message) if self._held is None else self._held.append(message)
 
-    def _receive(self, message: Message) -> None:
+    def _receive(self, message: Any) -> None:
+        """Until the agent runs, only the `hello` of `stage0` counts."""
         if self._held is None:
             self._on_message(message)
         elif message["type"] == "hello":
@@ -91,14 +93,10 @@ class Link:
         self.channel.close()
 
     def wait(self, deadline: float) -> None:
+        """Wait for the agent to exit after `close`, and kill it at the deadline."""
         try:
             self._process.wait(max(0.0, deadline - time.monotonic()))
         except subprocess.TimeoutExpired:
-            self.kill()
-
-    def kill(self) -> None:
-        self.close()
-        if self._process.poll() is None:
             with suppress(OSError):
                 os.killpg(self._process.pid, signal.SIGKILL)  # with the ssh of any jump host
-        self._process.wait()
+            self._process.wait()

@@ -12,7 +12,7 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec
 
 from tflaunch import text
-from tflaunch.config.config import RunConfig
+from tflaunch.config.run import RunConfig
 from tflaunch.errors import UsageError
 from tflaunch.store import runs
 

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from dataclasses import replace
 
-from tflaunch.config.config import HostConfig
+from tflaunch.config.run import HostConfig
 from tflaunch.errors import UsageError
 from tflaunch.transports.link import Loss, Route
 

@@ -8,10 +8,11 @@ import io
 import re
 import shlex
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
-from tflaunch.config.config import HostConfig, Remote
 from tflaunch.config.hosts import split_target
+from tflaunch.config.run import HostConfig, Remote
 from tflaunch.transports.link import Loss, Route
 
 _PACKAGE = Path(__file__).parents[1]
@@ -20,53 +21,36 @@ _TRAVELS = ("agent", "worker", "store", "config", "wire")  # with the modules be
 _FIXED = ("BatchMode=yes", "RequestTTY=no", "RemoteCommand=none", "ControlMaster=no")
 _DEFAULTS = ("ConnectTimeout=8", "ClearAllForwardings=yes", "ForwardX11=no")
 
-# What ssh printed, the check that failed, whether trying again can help, and the cause with its fix.
-_CAUSES = [
-    (
-        "IDENTIFICATION HAS CHANGED",
-        "host key",
-        False,
+# By what ssh printed: the cause with its fix, the check that failed, and whether trying again can help.
+_CAUSES = {
+    "IDENTIFICATION HAS CHANGED": Loss(
         "its host key has changed. If you know why, remove the old one with `ssh-keygen -R {known}` and log in once by hand",
-    ),
-    (
-        "Host key verification failed",
         "host key",
-        False,
-        "its host key is not known. Run `{login}` once by hand and confirm the key",
+        passing=False,
     ),
-    (
-        r"Permission denied \(|Too many authentication",
-        "login",
-        False,
-        "it refused your key. Run `ssh-copy-id` for it, or `ssh-add` if the key has a passphrase",
+    "Host key verification failed": Loss(
+        "its host key is not known. Run `{login}` once by hand and confirm the key", "host key", passing=False
     ),
-    (
-        "Could not resolve hostname",
-        "login",
-        True,
-        "its name is not known. Check the spelling in the spec and in your ssh config",
+    r"Permission denied \(|Too many authentication": Loss(
+        "it refused your key. Run `ssh-copy-id` for it, or `ssh-add` if the key has a passphrase", passing=False
     ),
-    ("Connection refused", "login", True, "nothing accepts ssh there. Check the port, and that sshd runs"),
-    (
-        "timed out|No route to host|Network is unreachable",
-        "login",
-        True,
-        "it does not answer. Check that it is up, and that `{login}` works",
+    "Could not resolve hostname": Loss("its name is not known. Check the spelling in the spec and in your ssh config"),
+    "Connection refused": Loss("nothing accepts ssh there. Check the port, and that sshd runs"),
+    "timed out|No route to host|Network is unreachable": Loss(
+        "it does not answer. Check that it is up, and that `{login}` works"
     ),
-    (
-        "Bad configuration option|Can't open user config|bad configuration options",
-        "login",
-        False,
-        "ssh refused its settings: {said}. Check `ssh:` in the spec",
+    "Bad configuration option|Can't open user config|bad configuration options": Loss(
+        "ssh refused its settings: {said}. Check `ssh:` in the spec", passing=False
     ),
-    (
-        "tflaunch-no-python",
-        "python",
-        False,
+    "tflaunch-no-python": Loss(
         "it has no Python 3.10 or later as {python}. Install one, or give its path as `python` in the spec",
+        "python",
+        passing=False,
     ),
-    ("tflaunch-workdir", "disk", False, "{said}. Set `workdir` in the spec to a folder that you can write to"),
-]
+    "tflaunch-workdir": Loss(
+        "{said}. Set `workdir` in the spec to a folder that you can write to", "disk", passing=False
+    ),
+}
 
 
 @functools.cache
@@ -112,9 +96,9 @@ def _explain(host: HostConfig, remote: Remote, errors: str, code: int | None) ->
         "known": shlex.quote(f"[{hostname}]:{port}" if port else hostname),
         "python": host.python,
     }
-    for pattern, check, passing, cause in _CAUSES:
+    for pattern, loss in _CAUSES.items():
         if said := next((line for line in lines if re.search(pattern, line)), None):
-            return Loss(cause.format(**facts, said=said.removeprefix("tflaunch-workdir: ")), check, passing)
+            return replace(loss, reason=loss.reason.format(**facts, said=said.removeprefix("tflaunch-workdir: ")))
     if code is not None and 0 <= code < 255:
         return Loss(f"its agent ended with status {code}" + (f" ({lines[-1]})" if lines else ""))
     return Loss("its ssh connection broke" + (f" ({lines[-1].rstrip('.')})" if lines else ""))

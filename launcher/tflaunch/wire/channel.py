@@ -5,12 +5,17 @@ from __future__ import annotations
 import json
 import os
 import selectors
-from collections.abc import Callable
-
-from tflaunch.wire.protocol import Message, encode
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, TypeVar
 
 MAX_LINE = 64 * 2**20
 _READ_SIZE = 2**18
+
+Sent = TypeVar("Sent", bound=Mapping[str, object])
+
+
+def encode(message: Mapping[str, object]) -> bytes:
+    return json.dumps(message, separators=(",", ":")).encode() + b"\n"
 
 
 class Poller:
@@ -31,7 +36,7 @@ class Poller:
                 key.data()
 
 
-class Channel:
+class Channel(Generic[Sent]):
     """Owns two descriptors. Lines that are not messages, such as a login banner, are dropped."""
 
     def __init__(
@@ -39,7 +44,7 @@ class Channel:
         poller: Poller,
         read_fd: int,
         write_fd: int,
-        on_message: Callable[[Message], None],
+        on_message: Callable[[Any], None],
         on_close: Callable[[], None],
     ) -> None:
         self._poller, self._read_fd, self._write_fd = poller, read_fd, write_fd
@@ -55,7 +60,7 @@ class Channel:
         """Bytes that the peer has not taken yet."""
         return len(self._outgoing)
 
-    def send(self, message: Message) -> None:
+    def send(self, message: Sent) -> None:
         self.send_bytes(encode(message))
 
     def send_bytes(self, data: bytes) -> None:

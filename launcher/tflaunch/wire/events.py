@@ -9,6 +9,8 @@ from tflaunch.wire import reports
 if TYPE_CHECKING:
     from typing_extensions import NotRequired
 
+EVENT_MARK = "tflaunch-event "  # starts a line of `tflaunch worker --events`
+
 
 class Stop(TypedDict):
     type: Literal["stop"]
@@ -99,15 +101,20 @@ class WorkerRow(TypedDict, total=False):
     memory: int | None
 
 
-class Progress(_Stamped, reports.Plan):
-    """A sample of the workers that have reported. The figures of the whole run are the chief's, once it has stepped."""
+class ChiefRow(reports.Plan, total=False):
+    """The figures of the whole run, which are the chief's."""
+
+    step: int
+    samples: int
+    training_time: float
+    metrics: reports.Metrics
+
+
+class Progress(_Stamped, ChiefRow):
+    """A sample of the workers that have reported."""
 
     type: Literal["progress"]
     workers: list[WorkerRow]
-    step: NotRequired[int]
-    samples: NotRequired[int]
-    training_time: NotRequired[float]
-    metrics: NotRequired[reports.Metrics]
 
 
 class Failure(_Stamped):

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from tflaunch.config.config import JOIN_SECRET_VARIABLE
+from tflaunch.config.run import JOIN_SECRET_VARIABLE
 from tflaunch.errors import UsageError
 
 MIN_SECRET_LENGTH = 16  # whoever sees one proof can try guesses at leisure

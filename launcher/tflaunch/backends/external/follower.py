@@ -10,27 +10,26 @@ from contextlib import suppress
 
 from tflaunch.backends.external import admission
 from tflaunch.backends.external.cluster import Cluster
-from tflaunch.backends.external.door import Line, identity
-from tflaunch.backends.external.member import Member
+from tflaunch.backends.external.joining import PeerLink, identity
 from tflaunch.backends.external.output import FIRST_REMINDER, REMINDER, Output
-from tflaunch.clock import STALL
-from tflaunch.config.config import JOIN_SECRET_VARIABLE
+from tflaunch.backends.external.own_agent import OwnAgent
+from tflaunch.clock import Clock
+from tflaunch.config.run import JOIN_SECRET_VARIABLE
 from tflaunch.errors import UsageError
-from tflaunch.supervisor.connection import Context
-from tflaunch.supervisor.host_policy import SILENCE
-from tflaunch.supervisor.loop import AGENT_EXIT_TIME, PING_INTERVAL, TICK
-from tflaunch.wire.protocol import Message
+from tflaunch.supervisor.connection import AGENT_EXIT_TIME, PING_INTERVAL, Context
+from tflaunch.supervisor.loop import TICK
+from tflaunch.supervisor.policy.hosts import SILENCE
+from tflaunch.wire import peers
 
 DIAL_TIME = 2.0
 DIAL_PAUSE = 0.2
 
 
-class Follower:
-    def __init__(self, context: Context, cluster: Cluster, output: Output, secret: str = "") -> None:
-        self.context, self.cluster, self.output = context, cluster, output
-        self.secret = secret
-        self.member: Member | None = None
-        self.line: Line | None = None
+class FollowingRank:
+    def __init__(self, context: Context, cluster: Cluster, output: Output, secret: str) -> None:
+        self.context, self.cluster, self.output, self.secret = context, cluster, output, secret
+        self.agent: OwnAgent | None = None
+        self.link: PeerLink[peers.Challenge | peers.Hello | peers.FromFollower] | None = None
         self.joined = False
         self.last_attempt = -1
         self.signalled: int | None = None
@@ -45,37 +44,37 @@ class Follower:
     def run(self) -> int:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda number, _: setattr(self, "signalled", number))
+        clock = Clock()
         try:
             while self.exit_code is None:
-                before = time.monotonic()
                 self.context.poller.poll(TICK if self.joined else TICK / 4)
                 self.output.copy()
-                if time.monotonic() - before < STALL:  # after SIGSTOP, first read what has come meanwhile
+                if not clock.advance():  # after SIGSTOP, first read what has come meanwhile
                     self._attend(time.monotonic())
         finally:
-            if self.line:
-                self.line.close()
-            if self.member:
-                self.member.close(time.monotonic() + AGENT_EXIT_TIME)
+            if self.link:
+                self.link.close()
+            if self.agent:
+                self.agent.close(AGENT_EXIT_TIME)
             self._dialler.shutdown(wait=False)
         return self.exit_code
 
     @property
     def has_worker(self) -> bool:
-        return bool(self.member and self.member.attempt is not None)
+        return bool(self.agent and self.agent.attempt is not None)
 
     def _attend(self, now: float) -> None:
-        if self.member and now - self._pinged_at > PING_INTERVAL:
+        if self.agent and now - self._pinged_at > PING_INTERVAL:
             self._pinged_at = now
-            self.member.send({"type": "ping"})
-        if self.line and now - self.line.heard_at > (SILENCE if self.joined else DIAL_TIME):
+            self.agent.send({"type": "ping"})
+        if self.link and now - self.link.heard_at > (SILENCE if self.joined else DIAL_TIME):
             self._hang_up()
         if self.signalled and not self.has_worker and not self.awaits_end:
             self.exit_code = 128 + self.signalled
-        elif self.signalled and self.line and not self.has_asked:
+        elif self.signalled and self.link and not self.has_asked:
             self.has_asked = True
-            self.line.send({"type": "pause"})
-        elif not self.line and not self.has_worker:
+            self.link.send({"type": "pause"})
+        elif not self.link and not self.has_worker:
             self._dial(now)
 
     def _dial(self, now: float) -> None:
@@ -89,10 +88,10 @@ class Follower:
             dialled, self._dialling = self._dialling, None
             try:
                 with dialled.result() as connection:
-                    self.line = Line(self.context.poller, connection)
+                    self.link = PeerLink(self.context.poller, connection)
             except (OSError, UnicodeError):
                 return
-            self.line.on_message, self.line.on_close = self._obey, self._hang_up
+            self.link.on_message, self.link.on_close = self._obey, self._hang_up
 
     def _call(self) -> socket.socket:
         """Rank 0 knows a worker by its address in TF_CONFIG, which need not be the one that the route would choose.
@@ -106,63 +105,58 @@ class Follower:
         return socket.create_connection(self.cluster.address(0), DIAL_TIME)
 
     def _hang_up(self) -> None:
-        assert self.line
-        line, self.line = self.line, None
-        line.close()
+        assert self.link
+        link, self.link = self.link, None
+        link.close()
         if self.joined:
             self._remind_at = time.monotonic() + FIRST_REMINDER
         self.joined = self.awaits_end = False
-        if self.member and self.has_worker:
-            self.member.send({"type": "clear", "attempt": self.member.attempt})
+        if self.agent and self.agent.attempt is not None:
+            self.agent.send({"type": "clear", "attempt": self.agent.attempt})
 
-    def _obey(self, order: Message) -> None:
-        type = order["type"]
-        if not self.joined:
-            if type == "welcome":
+    def _obey(self, order: peers.FromLeader) -> None:
+        match order["type"]:
+            case "welcome" if not self.joined:
                 self._join(order)
-            elif type == "challenge" and self.secret and self.line:
-                self.line.send({"type": "proof", "text": admission.proof(self.secret, str(order.get("text")))})
-            elif type in ("challenge", "refused"):
-                raise UsageError(
-                    f"rank 0 at {self.cluster.endpoints[0]} has a {JOIN_SECRET_VARIABLE} that this worker does not. "
-                    "All workers of a run must have the same."
-                )
-        elif type in ("say", "end"):
-            self.output.say(order["message"])
-            self.exit_code = order.get("code", self.exit_code)
-        elif self.member:
-            if type == "launch":
-                self.last_attempt = order["attempt"]
-            self.awaits_end |= type == "clear" and order["is_last"]
-            self.member.send(order)
+            case "challenge" if not self.joined and self.secret and self.link:
+                self.link.send({"type": "proof", "text": admission.proof(self.secret, str(order.get("text")))})
+            case "challenge" | "refused" if not self.joined:
+                raise self._mismatch(f"a {JOIN_SECRET_VARIABLE} that this worker does not")
+            case "say" | "end" if self.joined:
+                self.output.say(order["message"])
+                self.exit_code = order.get("code", self.exit_code)
+            case "launch" | "clear" | "tell" | "stack" | "ping" if self.joined and self.agent:
+                if order["type"] == "launch":
+                    self.last_attempt = order["attempt"]
+                self.awaits_end |= order["type"] == "clear" and order["is_last"]
+                self.agent.send(order)
 
-    def _join(self, welcome: Message) -> None:
-        assert self.line
+    def _mismatch(self, what: str) -> UsageError:
+        return UsageError(f"rank 0 at {self.cluster.endpoints[0]} has {what}. All workers of a run must have the same.")
+
+    def _join(self, welcome: peers.Welcome) -> None:
+        assert self.link
         config, run = self.context.config, identity(self.context.config, self.cluster)
         for key, ours in run.items():
             if (theirs := welcome["run"].get(key)) != ours:
-                raise UsageError(
-                    f"rank 0 at {self.cluster.endpoints[0]} has the {key} {theirs}, and this worker {ours}. "
-                    "All workers of a run must have the same."
-                )
+                raise self._mismatch(f"the {key} {theirs}, and this worker {ours}")
         self.joined = True
-        self.line.send({"type": "hello", "run": run, "endpoint": self.cluster.own, "attempt": self.last_attempt})
+        self.link.send({"type": "hello", "run": run, "endpoint": self.cluster.own, "attempt": self.last_attempt})
         # The fork server's interpreter takes its hash seed from the run's, so it cannot start before that is known.
-        if self.member and (self.member.is_lost or config.training.seed != welcome["seed"]):
-            self.member.close()
-            self.member = None
+        if self.agent and (self.agent.is_lost or config.training.seed != welcome["seed"]):
+            self.agent.close()
+            self.agent = None
         config.training.seed = welcome["seed"]
-        self.member = self.member or Member(self.context, self.cluster, self.output, self._report)
-        if self.member.ready:
-            self._report(self.member.ready)
+        self.agent = self.agent or OwnAgent(self.context, self.cluster, self.output, self._report)
+        if self.agent.ready:
+            self._report(self.agent.ready)
 
-    def _report(self, message: Message) -> None:
-        type = message["type"]
-        if type == "terminated":
+    def _report(self, message: peers.FromFollower) -> None:
+        if message["type"] == "terminated":
             self.signalled = signal.SIGTERM
-        elif type == "cleared" and self.signalled and not self.awaits_end:
+        elif message["type"] == "cleared" and self.signalled and not self.awaits_end:
             pass  # the leader would launch again at once. It takes the end of this connection for the same news.
-        elif self.line and self.joined:
-            if type == "ready":  # behind NAT, rank 0 does not know the address under which it reaches us
-                message = {**message, "addresses": [*message["addresses"], self.line.address]}
-            self.line.send(message)
+        elif self.link and self.joined:
+            if message["type"] == "ready":  # behind NAT, rank 0 does not know the address under which it reaches us
+                message = {**message, "addresses": [*message["addresses"], self.link.address]}
+            self.link.send(message)

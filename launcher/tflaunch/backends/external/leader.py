@@ -1,263 +1,241 @@
-"""Rank 0: the supervisor of a group whose members come by themselves."""
+"""Rank 0: the hosts of a supervisor whose other ranks come by themselves."""
 
 from __future__ import annotations
 
 import ipaddress
 import signal
-import time
-from contextlib import suppress
-from dataclasses import asdict, replace
 from functools import partial
+from typing import Any
 
-from tflaunch.backends.external import record as records
 from tflaunch.backends.external.cluster import Cluster
-from tflaunch.backends.external.door import Door, Line, identity
-from tflaunch.backends.external.member import PORT_TIME, Member
+from tflaunch.backends.external.joining import JoinListener, PeerLink, identity
 from tflaunch.backends.external.output import FIRST_REMINDER, REMINDER, Output
-from tflaunch.config.config import JOIN_SECRET_VARIABLE, RunConfig
-from tflaunch.store.paths import RunPaths
-from tflaunch.store.summary import EXIT_CODES, Event
-from tflaunch.supervisor.connection import version_mismatch
-from tflaunch.supervisor.loop import AGENT_EXIT_TIME, Supervisor
-from tflaunch.supervisor.state import Action, Connect, Disconnect, Host, Launch, Outcome, Send, State
-from tflaunch.wire.protocol import JOURNALED, Message
+from tflaunch.backends.external.own_agent import PORT_TIME, OwnAgent
+from tflaunch.backends.external.record import GroupRecord
+from tflaunch.config.run import JOIN_SECRET_VARIABLE
+from tflaunch.store.summary import EXIT_CODES, Summary
+from tflaunch.supervisor import launches
+from tflaunch.supervisor.connection import AGENT_EXIT_TIME, Context, version_mismatch
+from tflaunch.supervisor.loop import MALFORMED, Inbox, malformed
+from tflaunch.supervisor.policy.state import Connect, Disconnect, HostAction, Launch, Outcome, Send, State
+from tflaunch.wire import events, messages, peers
 
 PROGRESS_INTERVAL = 1.0
 MAX_REFUSALS_TOLD = 8
-_REPORTS = (*JOURNALED, "ready", "beat", "started", "done", "stopped", "error", "exited", "frozen", "stack", "cleared")
-_ABOUT_HOSTS = ("lost", "unusable", "pause", "terminated")
-_NONSENSE = ValueError, LookupError, TypeError, AttributeError
 
 
-def _checked_ready(message: Message) -> Message:
-    """Its addresses will pass the port filter."""
-    addresses = [str(ipaddress.ip_address(str(address))) for address in message["addresses"]]
-    gpu = message.get("gpu") and str(message["gpu"])
-    return {"type": "ready", "addresses": addresses, "versions": dict(message["versions"]), "gpu": gpu or None}
+class JoiningHosts:
+    """See `supervisor.loop.Hosts`. A host is an endpoint of TF_CONFIG."""
 
-
-def _lost_for(host: str, error: Exception) -> Message:
-    return {"type": "lost", "host": host, "reason": f"it sent a message that makes no sense ({type(error).__name__})"}
-
-
-class Leader(Supervisor):
     def __init__(
-        self,
-        paths: RunPaths,
-        config: RunConfig,
-        env: dict[str, str],
-        cluster: Cluster,
-        record: records.Record,
-        output: Output,
-        *,
-        fresh: bool,
-        secret: str = "",
+        self, context: Context, summary: Summary, cluster: Cluster, record: GroupRecord, output: Output, secret: str
     ) -> None:
-        super().__init__(paths, fresh=fresh, config=config, env=env)
-        self.cluster, self.record, self.output = cluster, record, output
-        self.members: dict[str, Member | Line] = {}
-        self.facts: dict[str, Message] = {}
-        self.door: Door | None = None
-        self.secret = secret
-        self.refused: set[str] = set()
-        self.has_record = record.attempt >= 0
-        self.remind_at, self.progress_at = FIRST_REMINDER, 0.0
+        self.inbox = Inbox()
         self.signalled: int | None = None
-        self.state.limits = replace(self.state.limits, hosts_are_replaced=True)
-        self.state.hosts = {endpoint: Host() for endpoint in cluster.endpoints}
-        self.state.workers, self.state.next_is_restart = len(cluster.endpoints), self.was_cut_off
-        self._begin_after(record.attempt)
-        self.recorder.journal.listeners.append(self._tell)
-        if self.was_cut_off:
-            fault = {"rank": 0, "host": cluster.own, "kind": "host_lost", "detail": ""}
-            message = f"rank 0 on {cluster.own} was lost, and has been started again."
-            self.recorder.record("failure", {**fault, "attempt": self.summary.attempt, "message": message})
+        self._context, self._summary, self._cluster = context, summary, cluster
+        self._record, self._output, self._secret = record, output, secret
+        self._own: OwnAgent | None = None
+        self._links: dict[str, PeerLink[peers.FromLeader]] = {}
+        self._facts: dict[str, peers.PeerReady] = {}
+        self._listener: JoinListener | None = None
+        self._refused: set[str] = set()
+        self._now, self._remind_at, self._progress_at = 0.0, FIRST_REMINDER, 0.0
 
-    @property
-    def exit_code(self) -> int:
-        return 128 + self.signalled if self.is_leaving and self.signalled else EXIT_CODES[self.summary.state]
-
-    @property
-    def is_leaving(self) -> bool:
-        """Then the others wait for a new rank 0."""
-        return bool(self.signalled and self.state.outcome and self.state.outcome.state == "stopped")
-
-    def on_signal(self, number: int = signal.SIGTERM, *_: object) -> None:
-        self.events.append({"type": "stop", "force": number == self.signalled == signal.SIGINT})
+    def on_signal(self, number: int, *_: object) -> None:
+        self.inbox.append(("", {"type": "stop", "force": number == self.signalled == signal.SIGINT}))
         self.signalled = number
 
-    def _begin_after(self, attempt: int) -> None:
-        if attempt > self.state.attempt:
-            self.state.attempt, self.context.launch = attempt, attempt + 1
+    def ends_the_run(self, state: str) -> bool:
+        """False where only this rank 0 leaves, and the others wait for a new one."""
+        return not (self.signalled and state == "stopped")
 
-    # The group
+    def act(self, action: HostAction, state: State) -> None:
+        match action:
+            case Connect(self._cluster.own):
+                self._own = OwnAgent(self._context, self._cluster, self._output, partial(self._receive, action.host))
+            case Send(host, order):
+                order = order.copy()
+                order["is_last"] = bool(state.outcome and self.ends_the_run(state.outcome.state))
+                if member := self._own if host == self._cluster.own else self._links.get(host):
+                    member.send(order)
+            case Disconnect(self._cluster.own) if self._own:
+                self._facts.pop(action.host, None)
+                self._own.close()
+                self._own = None
+            case Disconnect(host) if host in self._links:
+                link, known = self._links.pop(host), state.hosts[host]
+                if known.is_unusable:
+                    link.send({"type": "end", "code": 1, "message": f"{host} cannot be used: {known.reason}."})
+                link.close()
+                self._facts.pop(host, None)
+            case Launch(attempt):
+                self._stop_listening()
+                self._record.attempt = attempt
+                self._record.save_if_possible(self._context.checkpoints)
+                self.broadcast(self._plan(attempt))
 
-    def attend(self) -> None:
-        self.output.copy()
-        absent = [endpoint for endpoint in self.cluster.endpoints[1:] if endpoint not in self.members]
-        if self.door:
-            self.door.attend(absent)
-        if absent and self.state.phase == "waiting":
-            self._open_door()
-            if self.now > self.remind_at:
-                self.remind_at = self.now + REMINDER
-                self.output.say(f"waiting for {', '.join(absent[:4])}" + " and more" * (len(absent) > 4))
+    def _plan(self, attempt: int) -> peers.AttemptPlan:
+        cluster, facts, summary = self._cluster, self._facts, self._summary
+        gpu_of = {host: one["gpu"] for host, one in facts.items()}
+        gpus = [(cluster.address(rank)[0], gpu_of.get(host)) for rank, host in enumerate(cluster.endpoints)]
+        addresses = sorted({address for one in facts.values() for address in one["addresses"]})
+        plan = launches.plan(attempt, self._context, summary, summary.checkpoint_step, addresses, gpus)
+        return {**plan, "trackers": self._record.trackers}  # a replaced rank 0 has a new journal
+
+    def broadcast(self, order: messages.RunOrder | peers.AttemptPlan) -> None:
+        for member in filter(None, (self._own, *self._links.values())):
+            member.send(order)
+
+    def attend(self, state: State, now: float) -> None:
+        self._now = now
+        self._output.copy()
+        absent = [endpoint for endpoint in self._cluster.endpoints[1:] if endpoint not in self._links]
+        if self._listener:
+            self._listener.attend(absent)
+        if absent and state.phase == "waiting":
+            self._listen(now - state.waiting_since)
+            if now > self._remind_at:
+                self._remind_at = now + REMINDER
+                self._output.say(f"waiting for {', '.join(absent[:4])}" + " and more" * (len(absent) > 4))
         else:
-            self.remind_at = self.now + FIRST_REMINDER
+            self._remind_at = now + FIRST_REMINDER
 
-    def _open_door(self) -> None:
-        welcome = {"type": "welcome", "run": identity(self.config, self.cluster), "seed": self.config.training.seed}
+    def is_foreign(self, host: str) -> bool:
+        return host in self._cluster.endpoints[1:]
+
+    def close(self, outcome: Outcome | None) -> None:
+        self._stop_listening()
+        for link in self._links.values():
+            if outcome and self.ends_the_run(outcome.state):
+                link.send({"type": "end", "code": EXIT_CODES[outcome.state], "message": self.describe(outcome)})
+            link.close()
+        if self._own:
+            self._own.close(AGENT_EXIT_TIME)
+
+    def describe(self, outcome: Outcome) -> str:
+        return f"{self._context.config.name} {outcome.state}" + f": {outcome.message}" * bool(outcome.message)
+
+    # Joining
+
+    def _listen(self, waited: float) -> None:
+        config, cluster = self._context.config, self._cluster
+        welcome: peers.Welcome = {"type": "welcome", "run": identity(config, cluster), "seed": config.training.seed}
         try:
-            self.door = self.door or Door(
-                self.context.poller, self.cluster, self.secret, welcome, self._let_in, self._on_refusal
+            self._listener = self._listener or JoinListener(
+                self._context.poller, cluster, self._secret, welcome, self._let_in, self._on_refusal
             )
         except OSError as error:
-            if self.now - self.state.waiting_since > PORT_TIME:
-                self.events.append(
-                    {"type": "abort", "message": f"cannot listen on {self.cluster.own}: {error.strerror}"}
+            if waited > PORT_TIME:
+                self.inbox.append(
+                    ("", {"type": "abort", "message": f"cannot listen on {cluster.own}: {error.strerror}"})
                 )
 
-    def _close_door(self) -> None:
-        if self.door:
-            self.door.close()
-        self.door = None
+    def _stop_listening(self) -> None:
+        if self._listener:
+            self._listener.close()
+        self._listener = None
 
     def _on_refusal(self, address: str) -> None:
-        if address not in self.refused and len(self.refused) < MAX_REFUSALS_TOLD:
-            self.refused.add(address)
-            self.output.say(
+        if address not in self._refused and len(self._refused) < MAX_REFUSALS_TOLD:
+            self._refused.add(address)
+            self._output.say(
                 f"turned away {address}, as no missing worker's host in TF_CONFIG has that address yet. "
                 f"Workers behind NAT or a proxy need {JOIN_SECRET_VARIABLE}"
             )
 
-    def _let_in(self, line: Line, hello: Message) -> None:
-        host, attempt = hello["endpoint"], hello["attempt"]
-        if attempt >= 0 and not self.has_record:
-            message = (
-                "the other workers have trained before, but this rank 0 has no checkpoints, so training starts over"
-            )
-            self.recorder.record("notice", {"message": f"{message}. Keep them on a shared --checkpoint-dir"})
-        self._begin_after(attempt)
-        line.on_message = partial(self._hear, host, self.cluster.endpoints.index(host))
-        line.on_close = partial(self._receive, host, {"type": "lost", "reason": "its `tflaunch worker` has ended"})
-        self.members[host] = line
+    def _let_in(self, link: PeerLink[peers.FromLeader], host: str, attempt: int) -> None:
+        if attempt >= 0 > self._record.attempt:
+            said = "the other workers have trained before, but this rank 0 has no checkpoints, so training starts over"
+            self.inbox.append(("", {"type": "notice", "message": f"{said}. Keep them on a shared --checkpoint-dir"}))
+        if attempt > max(self._record.attempt, self._context.launch - 1):
+            self._context.launch = attempt + 1
+            self.inbox.append(("", {"type": "skip", "past": attempt}))
+        link.on_message = partial(self._check, host, self._cluster.endpoints.index(host))
+        link.on_close = partial(self._receive, host, {"type": "lost", "reason": "its `tflaunch worker` has ended"})
+        self._links[host] = link
 
-    def _hear(self, host: str, rank: int, message: Message) -> None:
-        """A follower speaks only for its own rank, and nonsense costs it its place and nothing more."""
+    def _check(self, host: str, rank: int, decoded: Any) -> None:
+        """Take a follower's message. It speaks only for its own rank, and its addresses will pass the port filter."""
         try:
-            if message["type"] == "ready":
-                message = _checked_ready(message)
-            rows = message["workers"] if message["type"] == "beat" else [message]
+            if decoded["type"] == "ready":
+                addresses = [
+                    *(str(ipaddress.ip_address(str(one))) for one in decoded["addresses"]),
+                    self._links[host].address,
+                ]
+                gpu = str(decoded.get("gpu") or "") or None
+                decoded = {"type": "ready", "addresses": addresses, "versions": dict(decoded["versions"]), "gpu": gpu}
+            rows = decoded["workers"] if decoded["type"] == "beat" else [decoded]
             if any(row.get("rank", rank) != rank for row in rows):
                 raise ValueError("another's rank")
-            self._receive(host, message)
-        except _NONSENSE as error:
-            self.events.append(_lost_for(host, error))
+            self._receive(host, decoded)
+        except MALFORMED as error:
+            self.inbox.append((host, malformed(error)))
 
-    def _decide(self, event: Message) -> tuple[State, list[Action]]:
-        try:
-            return super()._decide(event)
-        except _NONSENSE as error:
-            if event.get("host") not in self.cluster.endpoints[1:]:
-                raise
-            return super()._decide(_lost_for(event["host"], error))
-
-    def _receive(self, host: str, message: Message) -> None:
-        if message["type"] == "ready":
-            member = self.members[host]
-            seen_as = [member.address] if isinstance(member, Line) else []
-            self.facts[host] = {**message, "addresses": [*message["addresses"], *seen_as]}
-            self._admit(host)
-        elif message["type"] in (*_REPORTS, *_ABOUT_HOSTS):
-            super()._receive(host, message)
+    def _receive(self, host: str, message: peers.FromFollower) -> None:
+        """All other types are passed over, so that no follower can give the policy's own inputs."""
+        match message["type"]:
+            case "ready":
+                self._facts[host] = message
+                self._admit(host)
+            case "terminated":
+                self.on_signal(signal.SIGTERM)
+            case (
+                "beat"
+                | "cleared"
+                | "lost"
+                | "unusable"
+                | "pause"
+                | "started"
+                | "done"
+                | "stopped"
+                | "error"
+                | "exited"
+                | "frozen"
+                | "stack"
+                | "epoch"
+                | "checkpoint"
+                | "resumed"
+                | "file"
+                | "tracker"
+                | "notice"
+            ):
+                self.inbox.append((host, message))
 
     def _admit(self, host: str) -> None:
-        own = self.cluster.own
-        for other in [] if own not in self.facts else list(self.facts) if host == own else [host]:
-            reason = version_mismatch(self.facts[other], own, self.facts[own])
-            verdict = {"type": "unusable", "reason": reason} if reason else {"type": "ready", "slots": 1}
-            self.events.append({**verdict, "host": other})
+        own, facts = self._cluster.own, self._facts
+        for other in [] if own not in facts else list(facts) if host == own else [host]:
+            reason = version_mismatch(facts[other]["versions"], own, facts[own]["versions"])
+            self.inbox.append(
+                (other, {"type": "unusable", "reason": reason} if reason else {"type": "admitted", "slots": 1})
+            )
 
-    def broadcast(self, message: Message) -> None:
-        for member in self.members.values():
-            member.send(message)
+    # The journal
 
-    def _act(self, action: Action) -> None:
-        match action:
-            case Connect(host) if host == self.cluster.own:
-                self.members[host] = Member(self.context, self.cluster, self.output, partial(self._receive, host))
-            case Connect():
-                pass
-            case Send(host, message) if host in self.members:
-                is_last = bool(self.state.outcome) and not self.is_leaving
-                self.members[host].send({**message, "is_last": is_last})
-            case Disconnect(host) if host in self.members:
-                member, state = self.members.pop(host), self.state.hosts[host]
-                if state.is_unusable:
-                    member.send({"type": "end", "code": 1, "message": f"{host} cannot be used: {state.reason}."})
-                member.close()
-                self.facts.pop(host, None)
-            case Launch(attempt):
-                self._close_door()
-                self._launch_all(attempt)
-            case _:
-                super()._act(action)
-
-    def _launch_all(self, attempt: int) -> None:
-        self.record.attempt, self.has_record = attempt, True
-        self._save_record()
-        facts = [self.facts.get(endpoint, {}) for endpoint in self.cluster.endpoints]
-        devices = {(self.cluster.address(rank)[0], one["gpu"]) for rank, one in enumerate(facts) if one.get("gpu")}
-        order = {"type": "launch", "attempt": attempt, "launch": self.context.launch, "trackers": self.record.trackers}
-        order.update(expected_step=self.summary.checkpoint_step, training=asdict(self.config.training))
-        order.update(history=(len(self.summary.failures), self.summary.elapsed))
-        peers = sorted({address for one in facts for address in one.get("addresses", [])})
-        self.broadcast({**order, "peers": peers, "nccl": len(devices) == len(facts) > 1})
-
-    def _save_record(self) -> None:
-        with suppress(OSError):
-            self.record.save(self.context.checkpoints)
-
-    # Telling
-
-    def _tell(self, event: Event) -> None:
-        type = event["type"]
-        if type == "tracker":
-            self.record.trackers[event["name"]] = event["id"]
-            self._save_record()
-        elif type == "state" and self.is_leaving:
-            event = {**event, "state": "recovering", "message": ""}
-        elif type == "progress":
-            if self.now - self.progress_at < PROGRESS_INTERVAL and event.get("step") != event.get("total_steps", 0):
-                return
-            self.progress_at = self.now
-        self.output.event(event)
-        if type in ("notice", "failure"):
-            message = "warning: " * (type == "notice" and event.get("level") != "info") + event["message"]
-        elif type == "resumed":
-            message = f"resumed from step {event['step']:,}"
-        elif type == "attempt":
-            message = f"attempt {event['attempt']} of {self.config.name} begins"
-        else:
-            return
-        self.output.say(message)
-        self.broadcast({"type": "say", "message": message})
-
-    def close_connections(self) -> None:
-        self._close_door()
-        outcome = self.state.outcome
-        if outcome and not self.is_leaving:
-            self.broadcast({"type": "end", "code": EXIT_CODES[outcome.state], "message": self._describe(outcome)})
-        deadline = time.monotonic() + AGENT_EXIT_TIME
-        for member in sorted(self.members.values(), key=lambda member: isinstance(member, Member)):
-            member.close(deadline)
-
-    def _describe(self, outcome: Outcome) -> str:
-        return f"{self.config.name} {outcome.state}" + f": {outcome.message}" * bool(outcome.message)
-
-    def conclude(self, outcome: Outcome) -> None:
-        if outcome.state == "succeeded":
-            self.record.finished_script = self.config.script_digest()
-            self._save_record()
-        super().conclude(outcome)
-        self.output.say(self._describe(outcome))
+    def tell(self, event: events.Event) -> None:
+        """Print an event of the journal, and have every rank say those that matter to the user."""
+        message = None
+        match event["type"]:
+            case "tracker":
+                self._record.trackers[event["name"]] = event["id"]
+                self._record.save_if_possible(self._context.checkpoints)
+            case "state" if not self.ends_the_run(event["state"]):
+                event = {**event, "state": "recovering", "message": ""}
+            case "progress":
+                if self._now - self._progress_at < PROGRESS_INTERVAL and event.get("step") != event.get(
+                    "total_steps", 0
+                ):
+                    return
+                self._progress_at = self._now
+            case "notice":
+                message = "warning: " * (event.get("level") != "info") + event["message"]
+            case "failure":
+                message = event["message"]
+            case "resumed":
+                message = f"resumed from step {event['step']:,}"
+            case "attempt":
+                message = f"attempt {event['attempt']} of {self._context.config.name} begins"
+        self._output.event(event)
+        if message is not None:
+            self._output.say(message)
+            for link in self._links.values():
+                link.send({"type": "say", "message": message})

@@ -8,8 +8,8 @@ from contextlib import suppress
 
 from tflaunch import text
 from tflaunch.store.paths import RunPaths
-from tflaunch.ui.tail import MAX_BACKLOG, Tail
-from tflaunch.wire.protocol import EVENT_MARK, Message
+from tflaunch.store.tail import MAX_BACKLOG, Tail
+from tflaunch.wire.events import EVENT_MARK, Event, Log
 
 FIRST_REMINDER, REMINDER = 5.0, 30.0  # seconds until a worker says whom it waits for, and says it again
 
@@ -41,7 +41,7 @@ class Output:
         self.copy()
         self._write([f"tflaunch: {line}" for line in text.printable(message).splitlines()])
 
-    def event(self, event: Message) -> None:
+    def event(self, event: Event | Log) -> None:
         if self._events:
             self._write([EVENT_MARK + json.dumps(event, separators=(",", ":"))])
 

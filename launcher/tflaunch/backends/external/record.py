@@ -14,11 +14,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from tflaunch.backends.external.cluster import Cluster
-from tflaunch.config.config import RunConfig
+from tflaunch.config.run import RunConfig
 from tflaunch.errors import UsageError
-from tflaunch.runs.spawn import LOCK_TIME
 from tflaunch.store import checkpoints, ownership
 from tflaunch.store.files import try_lock, write_atomically
+from tflaunch.store.supervision import LOCK_TIME
 
 FORMAT = 1
 FILE = ownership.WORKER_RECORD
@@ -26,7 +26,7 @@ _LOCK = ".leader.lock"
 
 
 @dataclass
-class Record:
+class GroupRecord:
     seed: int
     arguments: str  # a digest, since they may hold a secret
     attempt: int = -1
@@ -35,6 +35,10 @@ class Record:
 
     def save(self, folder: Path) -> None:
         write_atomically(folder / FILE, json.dumps({"format": FORMAT, **asdict(self)}).encode())
+
+    def save_if_possible(self, folder: Path) -> None:
+        with suppress(OSError):
+            self.save(folder)
 
 
 @contextmanager
@@ -76,10 +80,10 @@ def _unwritable(folder: Path, error: OSError) -> UsageError:
     return UsageError(f"cannot keep checkpoints in {folder}: {error.strerror}.")
 
 
-def claim(folder: Path, config: RunConfig, seed: int | None) -> Record:
+def claim(folder: Path, config: RunConfig, seed: int | None) -> GroupRecord:
     """The same name must mean the same run, or a new job would silently end with an old one's weights."""
     command = shlex.join([Path(config.script).name, *config.args])
-    record = Record(config.training.seed, hashlib.sha256(command.encode(errors="replace")).hexdigest())
+    record = GroupRecord(config.training.seed, hashlib.sha256(command.encode(errors="replace")).hexdigest())
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         old, saved = _read(folder), checkpoints.scan(folder)
@@ -94,16 +98,18 @@ def claim(folder: Path, config: RunConfig, seed: int | None) -> Record:
     return record
 
 
-def _read(folder: Path) -> Record | None:
+def _read(folder: Path) -> GroupRecord | None:
     with suppress(FileNotFoundError, ValueError, TypeError, KeyError, AttributeError):
         data = json.loads((folder / FILE).read_bytes())
         if data.pop("format") > FORMAT:
             raise UsageError(f"{folder} was written by a newer tflaunch. Upgrade tflaunch to resume from it.")
-        return Record(**data)
+        return GroupRecord(**data)
     return None
 
 
-def _require_same_run(folder: Path, old: Record | None, new: Record, config: RunConfig, seed: int | None) -> None:
+def _require_same_run(
+    folder: Path, old: GroupRecord | None, new: GroupRecord, config: RunConfig, seed: int | None
+) -> None:
     if old is None:
         what = "a run that `tflaunch worker` has no record of"
     elif old.arguments != new.arguments:

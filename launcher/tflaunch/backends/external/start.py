@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import signal
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -11,18 +12,22 @@ from pathlib import Path
 from tflaunch.backends.external import admission
 from tflaunch.backends.external import record as records
 from tflaunch.backends.external.cluster import Cluster
-from tflaunch.backends.external.follower import Follower
-from tflaunch.backends.external.leader import Leader
+from tflaunch.backends.external.follower import FollowingRank
+from tflaunch.backends.external.leader import JoiningHosts
 from tflaunch.backends.external.output import Output
-from tflaunch.config.config import RunConfig
+from tflaunch.config.run import RunConfig
 from tflaunch.errors import Damaged, UsageError
-from tflaunch.runs import spawn
-from tflaunch.store import ownership, runs, stored
+from tflaunch.store import ownership, runs, stored, supervision
 from tflaunch.store.files import write_atomically
-from tflaunch.store.journal import fold
+from tflaunch.store.journal import JournalWriter
 from tflaunch.store.paths import RunPaths
+from tflaunch.store.summary import EXIT_CODES
 from tflaunch.supervisor.connection import Context
+from tflaunch.supervisor.loop import Supervisor
+from tflaunch.supervisor.policy.state import HostState, Limits, State
+from tflaunch.supervisor.recorder import Recorder
 from tflaunch.wire.channel import Poller
+from tflaunch.wire.events import Failure
 
 
 def work(config: RunConfig, env: dict[str, str], cluster: Cluster, *, seed: int | None, events: bool) -> int:
@@ -39,16 +44,16 @@ def work(config: RunConfig, env: dict[str, str], cluster: Cluster, *, seed: int 
         paths.create()
     except OSError as error:
         raise runs.unwritable(paths, error) from None
-    output = Output(paths, cluster.rank, events=events)
+    output, context = Output(paths, cluster.rank, events=events), Context(Poller(), paths, config, env, 0, None)
     if cluster.rank:
-        return Follower(Context(Poller(), paths, config, env, 0, None), cluster, output, secret).run()
+        return FollowingRank(context, cluster, output, secret).run()
     if runs.is_supervised(paths):
         output.say(f"waiting for the earlier rank 0 of {name} to end")
-    with spawn.supervisor_lock(paths, math.inf), ExitStack() as stack:
+    with supervision.supervisor_lock(paths, math.inf), ExitStack() as stack:
         if folder:
             owner = ownership.Owner.here(config.run_id, paths.root)
             stack.enter_context(records.sole_leader(Path(folder), owner, cluster, output.say))
-        return _lead(paths, config, env, cluster, seed, output, secret)
+        return _lead(context, cluster, seed, output, secret)
 
 
 def _was_started_by_up(paths: RunPaths) -> bool:
@@ -58,25 +63,45 @@ def _was_started_by_up(paths: RunPaths) -> bool:
         return paths.env.exists()
 
 
-def _lead(
-    paths: RunPaths,
-    config: RunConfig,
-    env: dict[str, str],
-    cluster: Cluster,
-    seed: int | None,
-    output: Output,
-    secret: str,
-) -> int:
+def _lead(context: Context, cluster: Cluster, seed: int | None, output: Output, secret: str) -> int:
+    paths, config = context.paths, context.config
     record = records.claim(Path(config.checkpoint_dir or paths.checkpoints), config, seed)
     config.training.seed = record.seed
-    spawn.begin_journal(paths, config)
+    supervision.begin_journal(paths, config)
     write_atomically(paths.config, config.to_json())
     runs.take_requests(paths)
+    recorder = Recorder(JournalWriter(paths), context.env.values())
+    summary = recorder.journal.summary
     # With its checkpoint folder moved away, an old name stands for a new run.
-    leader = Leader(
-        paths, config, env, cluster, record, output, fresh=fold(paths).launched and record.attempt < 0, secret=secret
-    )
+    was_cut_off = recorder.take_charge(fresh=summary.launched and record.attempt < 0)
+    context.launch = max(summary.next_attempt, record.attempt + 1)
+    hosts = JoiningHosts(context, summary, cluster, record, output, secret)
+    recorder.journal.listeners.append(hosts.tell)
+    if was_cut_off:
+        said = f"rank 0 on {cluster.own} was lost, and has been started again."
+        recorder.append(
+            Failure(
+                type="failure",
+                attempt=summary.attempt,
+                rank=0,
+                host=cluster.own,
+                kind="host_lost",
+                message=said,
+                detail="",
+            )
+        )
     if not config.checkpoint_dir:
         output.say(f"checkpoints go to {paths.checkpoints}. If this machine can be replaced, give --checkpoint-dir")
-    leader.run()
-    return leader.exit_code
+    limits = Limits(config.max_restarts, config.hang_timeout, hosts_are_replaced=True)
+    known = dict.fromkeys(cluster.endpoints, HostState())
+    state = State(limits, len(known), known, context.launch - 1, next_is_restart=was_cut_off)
+    supervisor = Supervisor(context, recorder, hosts, state)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, hosts.on_signal)
+    outcome = supervisor.run()
+    if outcome.state == "succeeded":
+        record.finished_script = config.script_digest()
+        record.save_if_possible(context.checkpoints)
+    supervisor.conclude(outcome)
+    output.say(hosts.describe(outcome))
+    return EXIT_CODES[outcome.state] if hosts.ends_the_run(outcome.state) else 128 + (hosts.signalled or 0)

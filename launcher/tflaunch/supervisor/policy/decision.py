@@ -1,21 +1,22 @@
-"""One decision of the policy, on a private copy of the state: the parts that all kinds of event share."""
+"""One decision of the policy, on a private copy of the state: the parts that all kinds of input share."""
 
 from __future__ import annotations
 
 from collections import Counter
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from tflaunch import text
 from tflaunch.config.placement import place
-from tflaunch.supervisor.state import Action, Connect, Fault, Launch, Outcome, Rank, Record, Send, State
+from tflaunch.supervisor.policy.state import Action, Connect, Fault, Launch, Outcome, Rank, Send, State
+from tflaunch.wire.events import Failure
 
 JUDGING_TIME = 2.0  # for the culprit's own report to follow a victim's
 STOP_GRACE = 30.0
 CLEAR_TIME = 30.0
 HOST_WAIT = 10.0  # for a lost host to return, before the run goes on without it
 SAME_WAY = 3
-MAX_BARREN = 5
+MAX_WITHOUT_PROGRESS = 5
 MAX_BACKOFF = 30.0
 STRIKES = 3
 STRIKE_TIME = 600.0
@@ -37,7 +38,7 @@ def arrange(state: State, without: str | None = None) -> list[str]:
     return [name for name in sorted(counts, key=lambda name: name != chief) for _ in range(counts[name])]
 
 
-class Turn:
+class Decision:
     def __init__(self, state: State, now: float) -> None:
         self.state, self.now = state, now
         self.actions: list[Action] = []
@@ -73,12 +74,14 @@ class Turn:
         self.record_fault(fault)
         progressed = state.step > state.furthest_step
         state.furthest_step = max(state.furthest_step, state.step)
-        state.barren = 1 if progressed else state.barren + (not (free and state.limits.hosts_are_replaced))
+        state.without_progress = (
+            1 if progressed else state.without_progress + (not (free and state.limits.hosts_are_replaced))
+        )
         same = not progressed and fault.signature is not None and fault.signature == state.signature
         state.signature, state.repeats = fault.signature, state.repeats + 1 if same else 1
         sets_aside = fault.retry and fault.host is not None and self.strike(fault.host)
         if sets_aside:
-            state.barren = state.repeats = 1
+            state.without_progress = state.repeats = 1
         if state.stop == "user":
             self.end("stopped")
         elif not fault.retry:
@@ -88,7 +91,7 @@ class Turn:
         else:
             state.restarts += not free
             state.next_is_restart = True
-            self.record("state", state="recovering")
+            self.actions.append({"type": "state", "state": "recovering"})
             self.clear()
 
     def take_excuse(self) -> bool:
@@ -99,9 +102,8 @@ class Turn:
     def strike(self, name: str) -> bool:
         """Set aside a host that keeps failing while the others do not, if the run can go on without it."""
         state = self.state
-        state.strikes = (*(strike for strike in state.strikes if self.now - strike[1] < STRIKE_TIME), (name, self.now))[
-            -STRIKES:
-        ]
+        recent = [strike for strike in state.strikes if self.now - strike[1] < STRIKE_TIME]
+        state.strikes = (*recent, (name, self.now))[-STRIKES:]
         if [host for host, _ in state.strikes] != [name] * STRIKES or not self.is_enough(arrange(state, without=name)):
             return False
         self.notice(f"{name} has failed {STRIKES} times in a row, so the run goes on without it")
@@ -115,13 +117,13 @@ class Turn:
             return f"no restart is left (--max-restarts {budget})"
         if state.repeats >= SAME_WAY:
             return f"{SAME_WAY} attempts in a row failed the same way, without progress"
-        if (budget is None or free) and state.barren > MAX_BARREN:
-            return f"{MAX_BARREN} restarts in a row made no progress"
+        if (budget is None or free) and state.without_progress > MAX_WITHOUT_PROGRESS:
+            return f"{MAX_WITHOUT_PROGRESS} restarts in a row made no progress"
         return None
 
     # Between attempts
 
-    def ask_to_stop(self, reason: Any) -> None:
+    def ask_to_stop(self, reason: Literal["user", "scale"]) -> None:
         state = self.state
         asked, state.stop = state.stop is not None, reason
         if not any(rank.has_started for rank in state.ranks):
@@ -150,8 +152,8 @@ class Turn:
         if state.phase != "clearing" or state.uncleared:
             return
         if not state.outcome:
-            barren = state.barren if state.next_is_restart else 0
-            backoff = 0.0 if barren <= 1 else min(MAX_BACKOFF, 0.5 * 2 ** min(barren - 2, 10))
+            without_progress = state.without_progress if state.next_is_restart else 0
+            backoff = 0.0 if without_progress <= 1 else min(MAX_BACKOFF, 0.5 * 2 ** min(without_progress - 2, 10))
             state.phase, state.deadline, state.waiting_since = "waiting", self.now + backoff, self.now
             self.launch_if_ready()
         elif not (state.ranks and state.hosts[state.ranks[0].host].remote and self.collect()):
@@ -185,19 +187,12 @@ class Turn:
             self.set_host(name, status="aside")
         # A host that has just been lost may be back at once, and one that is still being set up will be there soon.
         patient = self.now - state.waiting_since < HOST_WAIT
-        for host in state.hosts.values():
-            is_coming = host.status == "connecting" and not host.tries
-            if (
-                not host.spare
-                and not host.aside
-                and host.status != "up"
-                and (is_coming or (patient and host.has_worked and host.in_use))
-            ):
-                return
+        coming = [host for host in state.hosts.values() if host.status == "connecting" and not host.tries]
+        lost = [host for host in state.hosts.values() if host.status != "up" and host.has_worked and host.in_use]
+        if any(not host.spare and not host.aside for host in coming + (lost if patient else [])):
+            return
         placed = arrange(state)
-        if len(placed) < self.wanted and any(
-            host.status == "connecting" and not host.tries for host in state.hosts.values()
-        ):
+        if len(placed) < self.wanted and coming:
             return
         if self.is_enough(placed):
             self.launch(placed)
@@ -215,11 +210,13 @@ class Turn:
         state.attempt += 1
         state.phase, state.progress_at, state.suspect, state.stop = "running", self.now, None, None
         state.ranks = [Rank(host, active_at=self.now) for host in placed]
-        self.record("attempt", attempt=state.attempt, restart=state.next_is_restart, hosts=placed)
+        self.actions.append(
+            {"type": "attempt", "attempt": state.attempt, "restart": state.next_is_restart, "hosts": placed}
+        )
         state.next_is_restart = False
         self.actions.append(Launch(state.attempt, tuple(placed)))
 
-    # Plumbing
+    # Changes and actions
 
     def connect(self, host: str) -> None:
         self.set_host(host, status="connecting", heard=self.now)
@@ -228,7 +225,7 @@ class Turn:
     def busy_hosts(self) -> list[str]:
         return [name for name, host in self.state.hosts.items() if host.in_use and host.status == "up"]
 
-    def tell(self, type: str) -> None:
+    def tell(self, type: Literal["stop", "release"]) -> None:
         self.actions += [Send(host, {"type": "tell", "message": {"type": type}}) for host in self.busy_hosts()]
 
     def set_host(self, name: str, **changes: Any) -> None:
@@ -238,12 +235,17 @@ class Turn:
         self.state.ranks[index] = replace(self.state.ranks[index], **changes)
         return self.state.ranks[index]
 
-    def record(self, type: str, **fields: Any) -> None:
-        self.actions.append(Record(type, fields))
-
     def record_fault(self, fault: Fault) -> None:
-        fields = {key: getattr(fault, key) for key in ("rank", "host", "kind", "message", "detail")}
-        self.record("failure", attempt=max(0, self.state.attempt), **fields)
+        failure = Failure(
+            type="failure",
+            attempt=max(0, self.state.attempt),
+            rank=fault.rank,
+            host=fault.host,
+            kind=fault.kind,
+            message=fault.message,
+            detail=fault.detail,
+        )
+        self.actions.append(failure)
 
     def notice(self, message: str, level: str = "warning") -> None:
-        self.record("notice", message=message, level=level)
+        self.actions.append({"type": "notice", "message": message, "level": level})

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from tflaunch import text
-from tflaunch.supervisor import faults
-from tflaunch.supervisor.state import Disconnect, Fault
-from tflaunch.supervisor.turn import HOST_WAIT, JUDGING_TIME, Turn, arrange
-from tflaunch.wire.protocol import Message
+from tflaunch.supervisor.policy import faults
+from tflaunch.supervisor.policy.decision import HOST_WAIT, JUDGING_TIME, Decision, arrange
+from tflaunch.supervisor.policy.state import Disconnect, Fault
 
 SILENCE = 10.0  # an agent waits a little longer, so that the supervisor is the one to decide
 LONG_PAUSE = SILENCE - 2.0  # the last ping may have gone out a while before it
@@ -18,54 +17,42 @@ GIVE_UP = 60.0
 GIVE_UP_IN_OUTAGE = 3600.0
 
 
-class HostTurn(Turn):
-    def on_begin(self, event: Message) -> None:
-        for host in self.state.hosts:
-            self.connect(host)
-
-    def on_woke(self, event: Message) -> None:
-        """The supervisor was paused. Its own machine's agent waits for it, but others give up on a silent one."""
+class HostDecision(Decision):
+    def on_woke(self, seconds: float) -> None:
+        """Excuse what a long pause causes: this machine's agent waits for us, but others give up on a silent supervisor."""
         state = self.state
         has_others = state.limits.hosts_are_replaced or any(host.remote for host in state.hosts.values())
-        if has_others and event["seconds"] > LONG_PAUSE:
+        if has_others and seconds > LONG_PAUSE:
             state.excused_until = self.now + EXCUSE_TIME
 
     def check_hosts(self) -> None:
         for name, host in list(self.state.hosts.items()):
-            silent = self.now - host.heard
+            silent, is_wanted = self.now - host.heard, not host.aside and not self.state.outcome
             if host.status == "up" and silent > SILENCE:
                 self.lose(name, f"it has not answered for {text.duration(SILENCE)}, so it is down or cut off")
             elif host.status == "connecting" and silent > CONNECT_TIME:
                 self.lose(name, f"its agent did not start in {text.duration(CONNECT_TIME)}")
-            elif (
-                host.status == "down"
-                and not host.aside
-                and not self.state.outcome
-                and silent >= min(MAX_RETRY_PAUSE, host.tries - 1)
-            ):
+            elif host.status == "down" and is_wanted and silent >= min(MAX_RETRY_PAUSE, host.tries - 1):
                 self.connect(name)
 
-    def on_ready(self, event: Message) -> None:
-        state, name = self.state, event["host"]
+    def on_admitted(self, name: str, slots: int) -> None:
+        state = self.state
         if state.hosts[name].remote and state.hosts[name].tries:
             self.notice(f"{name} is back", level="info")
         if state.phase == "waiting" and self.is_outage():
             state.waiting_since = self.now  # the others get their time to return from now on
-        self.set_host(name, status="up", heard=self.now, slots=event["slots"], tries=0, reason="")
+        self.set_host(name, status="up", heard=self.now, slots=slots, tries=0, reason="")
         if state.phase == "waiting":
             self.launch_if_ready()
         elif state.phase == "collecting" and name == state.ranks[0].host:
             self.collect()
 
-    def on_lost(self, event: Message) -> None:
-        self.lose(event["host"], event["reason"])
-
-    def on_unusable(self, event: Message) -> None:
+    def on_unusable(self, name: str, reason: str, detail: str) -> None:
         """Another try cannot help. At the start that is a mistake to mend, and later the run may do without the host."""
-        state, name = self.state, event["host"]
-        host, message = state.hosts[name], f"{name} cannot be used: {event['reason']}."
-        fault = Fault(None, name, "startup", message, event.get("detail", ""))
-        self.set_host(name, aside=True, is_unusable=True, reason=event["reason"])
+        state = self.state
+        host, message = state.hosts[name], f"{name} cannot be used: {reason}."
+        fault = Fault(None, name, "startup", message, detail)
+        self.set_host(name, aside=True, is_unusable=True, reason=reason)
         has_trained = state.furthest_step > 0 or state.step > 0 or state.next_is_restart
         if not host.spare and not (has_trained and self.is_enough(arrange(state, without=name))):
             self.record_fault(fault)
@@ -146,10 +133,7 @@ class HostTurn(Turn):
     def grow_if_possible(self) -> None:
         state = self.state
         # Outside training nothing would be gained, and a final export would be done twice.
-        if (
-            len(state.ranks) < self.wanted
-            and state.ranks[0].phase == "train"
-            and (size := len(arrange(state))) > len(state.ranks)
-        ):
+        may_grow = len(state.ranks) < self.wanted and state.ranks[0].phase == "train"
+        if may_grow and (size := len(arrange(state))) > len(state.ranks):
             self.notice(f"growing to {size} workers", level="info")
             self.ask_to_stop("scale")

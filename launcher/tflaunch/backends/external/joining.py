@@ -13,14 +13,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any, Generic
 
 from tflaunch import __version__
 from tflaunch.agent import network
 from tflaunch.backends.external import admission
 from tflaunch.backends.external.cluster import Cluster
-from tflaunch.config.config import RunConfig
-from tflaunch.wire.channel import Channel, Poller
-from tflaunch.wire.protocol import Message, encode
+from tflaunch.config.run import RunConfig
+from tflaunch.wire.channel import Channel, Poller, Sent, encode
+from tflaunch.wire.peers import FromLeader, Identity, Welcome
 
 GREETING_TIME = 5.0
 LOOKUP_TIME = 1.5  # for a name to come to lead to a caller. A follower calls again.
@@ -28,29 +29,28 @@ MAX_GREETINGS = 256
 MAX_ATTEMPT = 10**9
 
 
-def identity(config: RunConfig, cluster: Cluster) -> Message:
-    """What all workers of a run must agree on."""
+def identity(config: RunConfig, cluster: Cluster) -> Identity:
     return {"name": config.name, "cluster": cluster.jobs, "tflaunch version": __version__, "--raw": config.raw}
 
 
-class Line:
+class PeerLink(Generic[Sent]):
     """A connection between the leader and a follower. Whoever owns it sets what it calls."""
 
     def __init__(self, poller: Poller, connection: socket.socket) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.address = admission.plain(connection.getpeername()[0])
         self.heard_at = time.monotonic()
-        self.on_message: Callable[[Message], None] = lambda message: None
+        self.on_message: Callable[[Any], None] = lambda message: None
         self.on_close: Callable[[], None] = lambda: None
         fd = connection.detach()
-        self.channel = Channel(poller, fd, os.dup(fd), self._hear, lambda: self.on_close())
+        self.channel: Channel[Sent] = Channel(poller, fd, os.dup(fd), self._hear, lambda: self.on_close())
         self.send = self.channel.send
 
-    def _hear(self, message: Message) -> None:
+    def _hear(self, message: object) -> None:
         self.heard_at = time.monotonic()
         self.on_message(message)
 
-    def close(self, deadline: float = 0.0) -> None:
+    def close(self) -> None:
         # Unread data would turn the close into a reset, which can overtake our last message.
         self.on_message, self.on_close = lambda message: None, lambda: None
         self.channel.drain()
@@ -68,16 +68,16 @@ class _Caller:
     outgoing: bytes = b""
 
 
-class Door:
-    """A caller hears nothing of the run until it has proved the secret or, without one, its address."""
+class JoinListener:
+    """Admits callers. One hears nothing of the run until it has proved the secret or, without one, its address."""
 
     def __init__(
         self,
         poller: Poller,
         cluster: Cluster,
         secret: str,
-        welcome: Message,
-        admit: Callable[[Line, Message], None],
+        welcome: Welcome,
+        admit: Callable[[PeerLink[FromLeader], str, int], None],  # with its endpoint and its last attempt
         refuse: Callable[[str], None],
     ) -> None:
         self._poller, self._cluster, self._secret = poller, cluster, secret
@@ -124,13 +124,13 @@ class Door:
         caller.is_welcome, caller.challenge = True, ""
         self._send(caller, self._welcome)
 
-    def _send(self, caller: _Caller, message: Message | None = None) -> None:
+    def _send(self, caller: _Caller, message: FromLeader | None = None) -> None:
         caller.outgoing += encode(message) if message else b""
         with suppress(OSError):  # the reading side finds the end
             caller.outgoing = caller.outgoing[caller.connection.send(caller.outgoing) :]
 
     def _read(self, caller: _Caller) -> None:
-        """One line and no more, since what follows a hello belongs to the `Line`."""
+        """One line and no more, since what follows a hello belongs to the `PeerLink`."""
         try:
             waiting = caller.connection.recv(self._longest, socket.MSG_PEEK)
             caller.incoming += caller.connection.recv(waiting.find(b"\n") + 1 or len(waiting))
@@ -158,9 +158,8 @@ class Door:
                 and self._may_be(caller, endpoint)
             ):
                 self._poller.forget(caller.connection.fileno())
-                line = Line(self._poller, caller.connection)
                 self._absent = [other for other in self._absent if other != endpoint]
-                self._admit(line, {"endpoint": endpoint, "attempt": int(attempt)})
+                self._admit(PeerLink(self._poller, caller.connection), endpoint, int(attempt))
         self._drop(caller)
 
     def _may_be(self, caller: _Caller, endpoint: str) -> bool:

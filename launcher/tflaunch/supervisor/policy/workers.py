@@ -1,4 +1,4 @@
-"""Every decision about a run, as a pure function from a state and an event to a state and actions."""
+"""The policy's decisions about workers: when all are done, which one is to blame, and when to stop them."""
 
 from __future__ import annotations
 
@@ -6,27 +6,19 @@ import signal
 from dataclasses import replace
 
 from tflaunch import text
-from tflaunch.supervisor import faults, hangs
-from tflaunch.supervisor.host_policy import HostTurn
-from tflaunch.supervisor.state import Action, Fault, Rank, Send, State
-from tflaunch.supervisor.turn import JUDGING_TIME
-from tflaunch.wire.protocol import Message, is_peer_error
+from tflaunch.supervisor.policy import faults, hangs
+from tflaunch.supervisor.policy.decision import JUDGING_TIME
+from tflaunch.supervisor.policy.hosts import HostDecision
+from tflaunch.supervisor.policy.state import Fault, Rank, Send
+from tflaunch.wire.messages import BeatRow, WorkerExited, WorkerStopped, is_peer_error
 
 ABANDONED_TIME = 2.0  # of waiting for a worker whose script has returned
 EXIT_GRACE = 20.0  # for an idle interpreter to shut down, after its threads and exit hooks
 KILLS = (-signal.SIGKILL, -signal.SIGTERM)
 
 
-def decide(state: State, event: Message, now: float) -> tuple[State, list[Action]]:
-    if state.phase == "ended" or event.get("attempt", state.attempt) != state.attempt:
-        return state, []
-    turn = _Turn(state.copy(), now)
-    getattr(turn, "on_" + event["type"])(event)
-    return turn.state, turn.actions
-
-
-class _Turn(HostTurn):
-    def on_tick(self, event: Message) -> None:
+class WorkerDecision(HostDecision):
+    def on_tick(self) -> None:
         state = self.state
         self.check_hosts()
         if state.phase == "waiting":
@@ -36,16 +28,10 @@ class _Turn(HostTurn):
         elif state.phase == "running":
             self.check_workers()
         elif state.phase == "judging" and self.now >= state.deadline:
-            self.close_case()
+            self.blame_suspect()
         elif state.phase == "clearing" and self.now >= state.deadline:
             for host in sorted(state.uncleared):
                 self.lose(host, "its workers did not end when killed")
-
-    def on_cleared(self, event: Message) -> None:
-        self.cleared(event["host"])
-
-    def on_collected(self, event: Message) -> None:
-        self.finish()
 
     def check_workers(self) -> None:
         state = self.state
@@ -86,43 +72,41 @@ class _Turn(HostTurn):
 
     # The user
 
-    def on_stop(self, event: Message) -> None:
+    def on_stop(self, *, force: bool) -> None:
         state = self.state
-        if state.phase == "running" and not event.get("force"):
+        if state.phase == "running" and not force:
             if state.stop != "user":
                 self.notice("stopping at the next step, with a checkpoint", level="info")
             self.ask_to_stop("user")
-        elif state.phase == "collecting" and event.get("force"):
+        elif state.phase == "collecting" and force:
             self.finish()
         elif not state.outcome:
             self.end("stopped")
 
-    def on_pause(self, event: Message) -> None:
-        """A host is about to be taken away, and another will come in its place."""
+    def on_pause(self, host: str) -> None:
         if self.state.phase == "running" and self.state.stop is None:
-            self.notice(f"{event['host']} has been told to leave, so all stop at a checkpoint and wait", level="info")
+            self.notice(f"{host} has been told to leave, so all stop at a checkpoint and wait", level="info")
             self.ask_to_stop("scale")
 
-    def on_abort(self, event: Message) -> None:
-        self.end("failed", event["message"])
-
-    def on_scale(self, event: Message) -> None:
+    def on_scale(self, workers: int) -> None:
         state = self.state
-        state.workers = event["workers"]
+        state.workers = workers
         if state.phase == "running" and len(state.ranks) != state.workers and state.stop is None:
-            self.notice(f"going from {len(state.ranks)} to {text.plural(event['workers'], 'worker')}", level="info")
+            self.notice(f"going from {len(state.ranks)} to {text.plural(workers, 'worker')}", level="info")
             self.ask_to_stop("scale")
 
     # Workers
 
-    def on_beat(self, event: Message) -> None:
+    def on_beat(self, host: str, rows: list[BeatRow]) -> None:
         state = self.state
-        self.set_host(event["host"], heard=self.now, answered=self.now)
-        for row in event["workers"]:
+        self.set_host(host, heard=self.now, answered=self.now)
+        for row in rows:
             if not self.live or row["attempt"] != state.attempt:
                 continue
             old = state.ranks[row["rank"]]
-            changes = {key: row[key] for key in ("step", "ticks", "phase", "waiting", "waited") if key in row}
+            changes = {
+                key: value for key, value in row.items() if key in ("step", "ticks", "phase", "waiting", "waited")
+            }
             new = self.set_rank(
                 row["rank"], has_started=True, active_at=self.now if row["active"] else old.active_at, **changes
             )
@@ -131,37 +115,29 @@ class _Turn(HostTurn):
                     state.longest_gap = max(state.longest_gap, self.now - state.progress_at)
                 state.progress_at = self.now
 
-    def on_done(self, event: Message) -> None:
+    def on_done(self, index: int) -> None:
         state = self.state
-        if not self.live or state.ranks[event["rank"]].done_at is not None:
+        if state.ranks[index].done_at is not None:
             return
-        self.set_rank(event["rank"], done_at=self.now, active_at=self.now)
-        self.record("worker", rank=event["rank"], state="finished")
+        self.set_rank(index, done_at=self.now, active_at=self.now)
+        self.actions.append({"type": "worker", "rank": index, "state": "finished"})
         if all(rank.done_at is not None for rank in state.ranks):
             self.tell("release")
 
-    def on_stopped(self, event: Message) -> None:
-        state, index = self.state, event.get("rank", 0)
-        if not self.live:
-            return
-        self.set_rank(index, stopped=True)
+    def on_stopped(self, host: str, event: WorkerStopped) -> None:
+        state = self.state
+        self.set_rank(event.get("rank", 0), stopped=True)
         if self.has_lost_a_host:
             return
         if state.stop:
             self.clear()
         elif event["signalled"] is None:  # an agent has lost its connection, which will show in a moment
-            self.accuse(faults.host_lost(state, event["host"], "its agent lost the supervisor"), victim=True)
+            self.accuse(faults.host_lost(state, host, "its agent lost the supervisor"), victim=True)
         else:
             self.fail(faults.preempted(state, event["signalled"]))
 
-    def on_error(self, event: Message) -> None:
-        if self.live:
-            self.accuse(faults.raised(self.state, event), victim=event["victim"])
-
-    def on_exited(self, event: Message) -> None:
+    def on_exited(self, event: WorkerExited) -> None:
         state = self.state
-        if not self.live:
-            return
         rank = self.set_rank(event["rank"], exited=True)
         if event["code"] in KILLS:  # Python may not have flushed the files that the script left open
             rank = self.set_rank(event["rank"], done_at=None)
@@ -175,14 +151,14 @@ class _Turn(HostTurn):
         else:
             self.accuse(faults.exited(state, event), victim=event["code"] == 1 and is_peer_error(event.get("tail", "")))
 
-    def on_frozen(self, event: Message) -> None:
-        if self.live and self.state.ranks[event["rank"]].done_at is None and not self.has_lost_a_host:
-            self.ask_for_stack(faults.frozen(self.state, event["rank"]))
+    def on_frozen(self, index: int) -> None:
+        if self.state.ranks[index].done_at is None and not self.has_lost_a_host:
+            self.ask_for_stack(faults.frozen(self.state, index))
 
-    def on_stack(self, event: Message) -> None:
+    def on_stack(self, index: int, stack: str) -> None:
         suspect = self.state.suspect
-        if self.state.phase == "judging" and suspect and suspect.rank == event["rank"]:
-            self.fail(replace(suspect, detail=event["stack"]))
+        if self.state.phase == "judging" and suspect and suspect.rank == index:
+            self.fail(replace(suspect, detail=stack))
 
     # Naming the culprit
 
@@ -199,11 +175,12 @@ class _Turn(HostTurn):
             self.judge(fault)
 
     def ask_for_stack(self, fault: Fault) -> None:
+        assert fault.host and fault.rank is not None
         self.judge(fault)
-        self.actions.append(Send(str(fault.host), {"type": "stack", "rank": fault.rank}))
+        self.actions.append(Send(fault.host, {"type": "stack", "rank": fault.rank}))
 
-    def close_case(self) -> None:
-        """No better culprit than the suspect has come forward."""
+    def blame_suspect(self) -> None:
+        """Fail the attempt, as no better culprit than the suspect has come forward."""
         state = self.state
         assert state.suspect
         if state.suspect.kind == "host_lost":

@@ -1,11 +1,11 @@
-"""What the policy knows, and what it can ask for."""
+"""What the policy knows, what it is told, and what it can ask for."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, TypedDict
 
-from tflaunch.wire.protocol import Message
+from tflaunch.wire import events, messages, peers
 from tflaunch.wire.reports import Phase
 
 
@@ -18,7 +18,7 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Host:
+class HostState:
     remote: bool = False
     spare: bool = False
     slots: int = 1
@@ -69,7 +69,7 @@ class Outcome:
 class State:
     limits: Limits
     workers: int | None
-    hosts: dict[str, Host]
+    hosts: dict[str, HostState]
     attempt: int = -1
     # waiting: for hosts, or for a back-off to pass. judging: something failed, and the culprit is not known yet.
     phase: Literal["waiting", "running", "judging", "clearing", "collecting", "ended"] = "waiting"
@@ -88,7 +88,7 @@ class State:
     longest_gap: float = 0.0
     hangs: int = 0
     furthest_step: int = 0  # at any failure
-    barren: int = 0  # failures since the last one that had made progress
+    without_progress: int = 0  # failures since the last one that had made progress
     signature: str | None = None
     repeats: int = 0
     strikes: tuple[tuple[str, float], ...] = ()  # the hosts of the latest failures, and when
@@ -99,6 +99,41 @@ class State:
     @property
     def step(self) -> int:
         return max((rank.step for rank in self.ranks), default=0)
+
+
+class Tick(TypedDict):
+    """The loop has begun, or some time has passed."""
+
+    type: Literal["begin", "tick"]
+
+
+class Woke(TypedDict):
+    """The supervisor was paused or asleep."""
+
+    type: Literal["woke"]
+    seconds: float
+
+
+class Abort(TypedDict):
+    type: Literal["abort"]
+    message: str
+
+
+class Admitted(TypedDict):
+    """A host is ready, and has the same versions as the others."""
+
+    type: Literal["admitted"]
+    slots: int
+
+
+class Skip(TypedDict):
+    """A host knows of an attempt that the journal does not, and its number must not be used again."""
+
+    type: Literal["skip"]
+    past: int
+
+
+Input = Tick | Woke | Abort | Admitted | Skip | events.UserRequest | peers.Pause | messages.HostNews
 
 
 @dataclass(frozen=True)
@@ -120,13 +155,8 @@ class Launch:
 @dataclass(frozen=True)
 class Send:
     host: str
-    message: Message
+    order: messages.RunOrder
 
 
-@dataclass(frozen=True)
-class Record:
-    type: str
-    fields: Message
-
-
-Action = Connect | Disconnect | Launch | Send | Record
+HostAction = Connect | Disconnect | Launch | Send
+Action = HostAction | events.Event  # an event is for the journal

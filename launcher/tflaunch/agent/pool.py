@@ -9,32 +9,34 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from tflaunch import fence
 from tflaunch.agent import machine, usage
-from tflaunch.agent.courier import LogStream
+from tflaunch.agent.fork_client import ForkClient
+from tflaunch.agent.outputs import LogStream
 from tflaunch.agent.ports import Reservation
-from tflaunch.agent.preparation import Host
-from tflaunch.agent.starter import Starter
-from tflaunch.agent.workers import FROZEN_TIME, Worker
+from tflaunch.agent.preparation import HostSetup
+from tflaunch.agent.workers import FROZEN_TIME, WorkerProcess
 from tflaunch.clock import Clock
+from tflaunch.wire import events, messages, reports
 from tflaunch.wire.channel import Channel, Poller
-from tflaunch.wire.protocol import Message
 
 RAW_GRACE = 3.0
 STACK_TIME = 1.0
 
 
-class Crew:
-    def __init__(self, poller: Poller, clock: Clock, host: Host, send: Callable[[Message], None]) -> None:
-        self.clock = clock
-        self.poller, self.host, self.paths, self.send = poller, host, host.paths, send
-        self.starter: Starter | None = None
+class WorkerPool:
+    def __init__(
+        self, poller: Poller, clock: Clock, host: HostSetup, send: Callable[[messages.FromAgent], None]
+    ) -> None:
+        self.poller, self.clock, self.host, self.paths, self.send = poller, clock, host, host.paths, send
+        self.server: ForkClient | None = None
         self.import_env: dict[str, str] | None = None
-        self.starter_is_stale = False
-        self.starter_stopped_since: float | None = None
+        self.server_is_stale = False
+        self.server_stopped_since: float | None = None
         self.reservation: Reservation | None = None
-        self.workers: dict[int, Worker] = {}
+        self.workers: dict[int, WorkerProcess] = {}
         self.logs: dict[int, LogStream] = {}
         self.unfenced: dict[int, list[str]] = {}
         self.clearing: int | None = None
@@ -42,7 +44,7 @@ class Crew:
         self.oom_kills = 0
         self.attempt = -1
 
-    def alive(self) -> list[Worker]:
+    def alive(self) -> list[WorkerProcess]:
         return [worker for worker in self.workers.values() if not worker.exited]
 
     @property
@@ -55,26 +57,25 @@ class Crew:
 
     # Orders
 
-    def on_reserve(self, message: Message) -> None:
-        self.reservation = Reservation(message["count"], message["range"])
-        self.send({"type": "ports", "attempt": message["attempt"], "ports": self.reservation.ports})
+    def reserve(self, order: messages.ReserveOrder) -> None:
+        self.reservation = Reservation(order["count"], order["range"])
+        self.send({"type": "ports", "attempt": order["attempt"], "ports": self.reservation.ports})
 
-    def on_launch(self, message: Message) -> None:
+    def launch(self, order: messages.LaunchOrder) -> None:
         assert self.reservation
-        attempt, starter = message["attempt"], self.starter or self.new_starter()
+        attempt, server = order["attempt"], self.server or self.start_server()
         self.paths.scratch(attempt).mkdir(exist_ok=True)
         self.attempt, self.oom_kills = attempt, machine.oom_kills()
         self.reservation.hand_over()
-        for request, port in zip(message["workers"], self.reservation.ports, strict=True):
+        for request, port in zip(order["workers"], self.reservation.ports, strict=True):
             rank = request["rank"]
-            worker = Worker(
-                attempt, rank, port, self.paths.worker_log(attempt, rank), self.paths.worker_stack(attempt, rank)
-            )
+            log, stack = self.paths.worker_log(attempt, rank), self.paths.worker_stack(attempt, rank)
+            worker = WorkerProcess(attempt, rank, port, log, stack)
             worker.log.parent.mkdir(exist_ok=True)
             fds = [os.open(worker.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)]
             if self.host.config["raw"]:
                 worker.progress, worker.is_mute = {"begun": True}, True
-                self.unfenced[rank] = message["peers"]
+                self.unfenced[rank] = order["peers"]
             else:
                 ours, theirs = (end.detach() for end in socket.socketpair())
                 worker.channel = Channel(
@@ -83,37 +84,37 @@ class Crew:
                 fds.append(theirs)
             self.workers[rank] = worker
             if self.host.copy:
-                self.logs[rank] = LogStream(worker.log, attempt, rank, self.send)
-            starter.start({**request, "type": "start", "attempt": attempt}, fds)
+                self.logs[rank] = LogStream(log, worker.identity, self.send)
+            server.start({**request, "type": "start", "attempt": attempt}, fds)
 
     def note_asked(self) -> None:
         for worker in self.alive():
             worker.was_asked = True
 
-    def on_tell(self, message: Message) -> None:
-        if message["message"]["type"] == "stop":
+    def tell(self, order: messages.WorkerOrder) -> None:
+        if order["type"] == "stop":
             self.note_asked()
         for worker in self.alive():
             if worker.pid is None:
                 self._on_exit(worker, -signal.SIGTERM)
             elif worker.channel and not (worker.is_mute and worker.channel.closed):
-                worker.channel.send(message["message"])
-            elif message["message"]["type"] == "stop":
+                worker.channel.send(order)
+            elif order["type"] == "stop":
                 worker.signal(signal.SIGTERM)
                 self.raw_kill_at = self.clock.now + RAW_GRACE
 
-    def on_stack(self, message: Message) -> None:
-        worker = self.workers[message["rank"]]
+    def dump_stack(self, rank: int) -> None:
+        worker = self.workers[rank]
         worker.stack_deadline = self.clock.now
         if worker.stack.exists():  # the worker makes it once its handler is in place
             worker.stack_deadline += STACK_TIME
             worker.signal(signal.SIGUSR2)
             worker.signal(signal.SIGCONT)
 
-    def on_clear(self, message: Message) -> None:
-        self.clearing = message["attempt"]
-        if self.starter and not self.starter.ready:
-            self.starter.cancel()
+    def clear(self, attempt: int) -> None:
+        self.clearing = attempt
+        if self.server and not self.server.ready:
+            self.server.cancel()
             for worker in self.workers.values():
                 worker.exited = True
         for worker in self.alive():
@@ -127,9 +128,9 @@ class Crew:
         for log in self.logs.values():
             log.send_rest()
         self._forget_workers()
-        if self.starter and self.starter_is_stale:
-            self.starter.close()
-            self.starter = None
+        if self.server and self.server_is_stale:
+            self.server.close()
+            self.server = None
         self.send({"type": "cleared", "attempt": attempt})
 
     def _forget_workers(self) -> None:
@@ -144,15 +145,15 @@ class Crew:
 
     # The fork server
 
-    def new_starter(self) -> Starter:
-        self.starter = Starter(self.poller, self.host, self.import_env, self._on_news, self._on_starter_lost)
-        self.starter_is_stale = False
-        return self.starter
+    def start_server(self) -> ForkClient:
+        self.server = ForkClient(self.poller, self.host, self.import_env, self._on_reply, self._on_server_lost)
+        self.server_is_stale = False
+        return self.server
 
-    def _on_news(self, message: Message) -> None:
-        assert self.starter
+    def _on_reply(self, message: messages.ForkReply) -> None:
+        assert self.server
         if message["type"] == "ready":
-            self.starter.mark_ready()
+            self.server.mark_ready()
             return
         worker = self.workers.get(message["rank"])
         if not worker or worker.attempt != message["attempt"] or worker.exited:
@@ -167,48 +168,48 @@ class Crew:
         else:
             self._on_exit(worker, message["code"])
 
-    def _on_starter_lost(self) -> None:
-        assert self.starter
-        starter, self.starter = self.starter, None
-        starter.close()
-        code = starter.process.returncode
-        if not starter.ready and code not in (-signal.SIGKILL, -signal.SIGTERM):
+    def _on_server_lost(self) -> None:
+        assert self.server
+        server, self.server = self.server, None
+        server.close()
+        code = server.process.returncode
+        if not server.ready and code not in (-signal.SIGKILL, -signal.SIGTERM):
             log = self.paths.agent_log(self.host.name)
-            self.send(
-                {
-                    "type": "unusable",
-                    "reason": f"{self.host.python} ended with status {code} while it started up (see {log})",
-                }
-            )
+            reason = f"{self.host.python} ended with status {code} while it started up (see {log})"
+            self.send({"type": "unusable", "reason": reason})
         for worker in self.alive():
             worker.kill()
             self._on_exit(worker, -signal.SIGKILL)
 
     # Workers
 
-    def _on_report(self, worker: Worker, message: Message) -> None:
-        if message["type"] == "progress":
-            worker.progress = {key: value for key, value in message.items() if key != "type"}
-            worker.reported_at, worker.is_mute = time.monotonic(), False
-        elif message["type"] == "exec":
-            worker.is_mute = True
-        elif message["type"] == "interrupted":
-            worker.was_asked = True
-        elif message["type"] == "import_env":
-            self.import_env, self.starter_is_stale = message["env"], True
-        else:
-            self._relay(worker, message)
+    def _on_report(self, worker: WorkerProcess, decoded: Any) -> None:
+        report: reports.Progress | reports.ToAgent | messages.WorkerNews | events.Reported = decoded | worker.identity
+        match report["type"]:
+            case "progress":
+                del decoded["type"]
+                worker.progress, worker.reported_at, worker.is_mute = decoded, time.monotonic(), False
+            case "exec":
+                worker.is_mute = True
+            case "interrupted":
+                worker.was_asked = True
+            case "import_env":
+                self.import_env, self.server_is_stale = report["env"], True
+            case "done" | "stopped" | "error":
+                self._send_last(worker, report)
+            case _:
+                self.send(report)
 
-    def _relay(self, worker: Worker, message: Message) -> None:
-        if message["type"] in ("done", "error", "stopped", "exited", "frozen"):
-            self.send({"type": "beat", "workers": [worker.row()]})  # for the step at which it happened
-            if worker.rank in self.logs:
-                self.logs[worker.rank].send_rest()
-        if message["type"] == "error":
-            message = {**message, "tail": worker.tail() if self.host.copy else ""}
-        self.send({**message, "attempt": worker.attempt, "rank": worker.rank})
+    def _send_last(self, worker: WorkerProcess, news: messages.WorkerNews) -> None:
+        """Send what may be a worker's last news, after the step at which it happened and the rest of its log."""
+        self.send({"type": "beat", "workers": [worker.row()]})
+        if worker.rank in self.logs:
+            self.logs[worker.rank].send_rest()
+        if news["type"] == "error":
+            news["tail"] = worker.tail() if self.host.copy else ""
+        self.send(news)
 
-    def _on_exit(self, worker: Worker, code: int) -> None:
+    def _on_exit(self, worker: WorkerProcess, code: int) -> None:
         if worker.channel:
             worker.channel.drain()
         worker.exited = True
@@ -216,23 +217,31 @@ class Crew:
             oom = code == -signal.SIGKILL and machine.oom_kills() > self.oom_kills
             tail = worker.tail() if code else ""
             if worker.is_mute and code == 0 and not worker.was_asked:
-                self._relay(worker, {"type": "done"})
-            facts = {"code": code, "asked": worker.was_asked, "oom": oom, "peak": worker.peak, "tail": tail}
-            self._relay(worker, {"type": "exited", **facts})
+                self._send_last(worker, {"type": "done", **worker.identity})
+            exited = messages.WorkerExited(
+                type="exited",
+                code=code,
+                asked=worker.was_asked,
+                oom=oom,
+                peak=worker.peak,
+                tail=tail,
+                **worker.identity,
+            )
+            self._send_last(worker, exited)
         self._finish_clearing()
 
-    def sample(self, now: float) -> list[Message]:
+    def sample(self, now: float) -> list[messages.BeatRow]:
         for worker in self.alive():
             worker.sample(now)
             if worker.is_frozen(now) and not worker.frozen_reported:
                 worker.frozen_reported = True
-                self._relay(worker, {"type": "frozen"})
+                self._send_last(worker, {"type": "frozen", **worker.identity})
             if self.raw_kill_at is not None and now > self.raw_kill_at:
                 worker.kill()  # TensorFlow swallows SIGTERM once a strategy is built
-        if self.starter and (found := usage.sample(self.starter.process.pid)):
-            self.starter_stopped_since = (self.starter_stopped_since or now) if found.stopped else None
-            if now - (self.starter_stopped_since or now) > FROZEN_TIME:
-                self.starter.process.send_signal(signal.SIGCONT)  # frozen, it could not report exits
+        if self.server and (found := usage.sample(self.server.process.pid)):
+            self.server_stopped_since = (self.server_stopped_since or now) if found.stopped else None
+            if now - (self.server_stopped_since or now) > FROZEN_TIME:
+                self.server.process.send_signal(signal.SIGCONT)  # frozen, it could not report exits
         return [worker.row() for worker in self.alive() if worker.pid]
 
     def _send_stacks(self, now: float) -> None:
@@ -241,7 +250,7 @@ class Crew:
                 stack = worker.read_stack()
                 if now >= worker.stack_deadline or 0 < len(stack) == worker.stack_size:
                     worker.stack_deadline = None
-                    self._relay(worker, {"type": "stack", "stack": stack})
+                    self.send({"type": "stack", "stack": stack, **worker.identity})
                 worker.stack_size = len(stack)
 
     def _fence_raw_workers(self) -> None:
@@ -261,7 +270,7 @@ class Crew:
         deadline = time.monotonic() + 1
         while any(worker.pid for worker in self.alive()) and time.monotonic() < deadline:
             self.poller.poll(0.05)
-        if self.starter:
-            self.starter.close()
+        if self.server:
+            self.server.close()
         if self.host.lock is not None:
             self._forget_workers()

@@ -6,7 +6,7 @@ batches and changes of phase count as progress.
 
 from __future__ import annotations
 
-from tflaunch.supervisor.state import Rank, State
+from tflaunch.supervisor.policy.state import Rank, State
 
 MIN_TIMEOUT = 60.0
 GAP_FACTOR = 10

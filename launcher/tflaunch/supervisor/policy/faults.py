@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 import signal
+from functools import partial
 from typing import Any
 
 from tflaunch import text
-from tflaunch.supervisor.state import Fault, State
-from tflaunch.wire.protocol import Message
+from tflaunch.supervisor.policy.state import Fault, State
+from tflaunch.wire.messages import WorkerExited, WorkerFailed
 
 # Pattern in the error, kind of failure, whether another attempt can help, and what it means.
 KNOWN_ERRORS = [
@@ -52,65 +53,49 @@ def _signature(kind: str, cause: str) -> str:
     return f"{kind} {re.sub(r'0x[0-9a-f]+|[0-9]+', '', cause)}"
 
 
-def raised(state: State, event: Message) -> Fault:
-    kind, retry, cause, detail = event["kind"], event["retry"], event["message"], event["detail"]
+def raised(state: State, error: WorkerFailed) -> Fault:
+    index = error["blame"] if "blame" in error else error["rank"]
+    return _explained(
+        state, index, error["kind"], error["retry"], error["message"], error["detail"], error.get("missing")
+    )
+
+
+def _explained(state: State, index: int, kind: str, retry: bool, cause: str, detail: str, missing: str | None) -> Fault:
     signature = _signature(kind, cause)
     for pattern, known_kind, known_retry, meaning in KNOWN_ERRORS:
         if re.search(pattern, f"{cause}\n{detail}", re.DOTALL):
             kind, retry, cause = known_kind, known_retry, f"{cause.rstrip('.')}. {meaning}"
             break
-    if event.get("missing"):
-        retry, cause = False, f"{cause.rstrip('.')}. {event['missing']}"
+    if missing:
+        retry, cause = False, f"{cause.rstrip('.')}. {missing}"
     what = {"oom": "ran out of memory", "diverged": "parted from the others"}.get(kind, "failed")
-    return _fault(
-        state,
-        event["blame" if "blame" in event else "rank"],
-        kind,
-        what,
-        f": {cause}",
-        detail=detail,
-        retry=retry,
-        signature=signature,
-    )
+    return _fault(state, index, kind, what, f": {cause}", detail=detail, retry=retry, signature=signature)
 
 
-def exited(state: State, event: Message) -> Fault:
-    """A worker that ended without a word of its own."""
-    index, code, tail = event["rank"], event["code"], event.get("tail", "")
+def exited(state: State, event: WorkerExited) -> Fault:
+    """For a worker that ended without a word of its own."""
+    index, code, tail, missing = event["rank"], event["code"], event.get("tail", ""), event.get("missing")
+    fault, said = partial(_fault, state, index), _last_words(tail, index)
     if event.get("oom"):
         peak = f" (peak {text.size(event['peak'])})" if event.get("peak") else ""
         advice = f"{peak}. Lower the batch size, or put fewer workers on the host"
-        return _fault(state, index, "oom", "ran out of memory", advice, signature="oom")
+        return fault("oom", "ran out of memory", advice, signature="oom")
     if code == 0 and event.get("asked"):
-        return _fault(state, index, "killed", "was told to stop", ", and its script left with exit code 0")
+        return fault("killed", "was told to stop", ", and its script left with exit code 0")
     if code == 0:
-        return _fault(
-            state, index, "exit", "ended with exit code 0", ", before the end of its script", signature="exit 0"
-        )
+        return fault("exit", "ended with exit code 0", ", before the end of its script", signature="exit 0")
     if code < 0:
         name = _signal_name(-code)
         if name in ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP"):
-            return _fault(state, index, "killed", f"was killed by {name}")
-        return _fault(state, index, "killed", f"crashed with {name}", detail=_last_words(tail, index), signature=name)
+            return fault("killed", f"was killed by {name}")
+        return fault("killed", f"crashed with {name}", detail=said, signature=name)
     _, header, traceback = tail.rpartition("Traceback (most recent call last):")
     if header:
         cause = next((line for line in traceback.splitlines() if line[:1].strip()), "an exception")
-        return raised(
-            state, {**event, "kind": "exception", "retry": True, "message": cause, "detail": header + traceback}
-        )
-    if event.get("missing"):
-        return _fault(
-            state,
-            index,
-            "exit",
-            f"exited with code {code}",
-            f". {event['missing']}",
-            detail=_last_words(tail, index),
-            retry=False,
-        )
-    return _fault(
-        state, index, "exit", f"exited with code {code}", detail=_last_words(tail, index), signature=f"exit {code}"
-    )
+        return _explained(state, index, "exception", True, cause, header + traceback, missing)
+    if missing:
+        return fault("exit", f"exited with code {code}", f". {missing}", detail=said, retry=False)
+    return fault("exit", f"exited with code {code}", detail=said, signature=f"exit {code}")
 
 
 def _last_words(tail: str, index: int) -> str:

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import tflaunch
 from tflaunch import orphans
-from tflaunch.agent.preparation import Host
-from tflaunch.wire.channel import Channel, Poller
-from tflaunch.wire.protocol import Message, encode
+from tflaunch.agent.preparation import HostSetup
+from tflaunch.wire.channel import Channel, Poller, encode
+from tflaunch.wire.messages import ForkReply, ForkRequest, ForkSetup
 
 BOOT = Path(tflaunch.__file__).with_name("boot.py")
 
@@ -32,13 +32,13 @@ def worker_environment(base: dict[str, str], seed: int, raw: bool) -> dict[str, 
     return env
 
 
-class Starter:
+class ForkClient:
     def __init__(
         self,
         poller: Poller,
-        host: Host,
+        host: HostSetup,
         import_env: dict[str, str] | None,
-        on_message: Callable[[Message], None],
+        on_message: Callable[[ForkReply], None],
         on_close: Callable[[], None],
     ) -> None:
         config, lock = host.config, host.lock
@@ -46,34 +46,28 @@ class Starter:
         orphans.adopt()  # for when the server is killed
         self._socket, theirs = socket.socketpair()
         read_fd, their_fd = os.pipe()
+        fds = [theirs.fileno(), their_fd, lock]
         with theirs:
             try:
                 self.process = subprocess.Popen(
-                    [
-                        host.python,
-                        str(BOOT),
-                        "tflaunch.worker.startup.forkserver",
-                        str(theirs.fileno()),
-                        str(their_fd),
-                        str(lock),
-                    ],
+                    [host.python, str(BOOT), "tflaunch.worker.startup.forkserver", *map(str, fds)],
                     stdin=subprocess.DEVNULL,
                     stdout=2,
                     cwd=host.project,
                     env=worker_environment(host.env, config["seed"], config["raw"]),
-                    pass_fds=[theirs.fileno(), their_fd, lock],
+                    pass_fds=fds,
                     start_new_session=True,
                 )
             finally:
                 os.close(their_fd)
-        self._replies = Channel(poller, read_fd, os.dup(read_fd), on_message, on_close)
-        self._backlog: list[tuple[bytes, list[int]]] = []
+        self._replies: Channel[ForkRequest] = Channel(poller, read_fd, os.dup(read_fd), on_message, on_close)
+        self._backlog: list[tuple[ForkRequest, list[int]]] = []
         self.ready = False
-        self._send(encode({"type": "prepare", "argv": host.argv, "raw": config["raw"], "import_env": import_env}), [])
+        self._send({"type": "prepare", "argv": host.argv, "raw": config["raw"], "import_env": import_env}, [])
 
-    def start(self, request: Message, fds: list[int]) -> None:
+    def start(self, request: ForkRequest, fds: list[int]) -> None:
         """Takes over `fds`. Requests wait here while the server imports, as they could fill the socket."""
-        self._backlog.append((encode(request), fds))
+        self._backlog.append((request, fds))
         if self.ready:
             self.mark_ready()
 
@@ -95,7 +89,8 @@ class Starter:
         self.process.wait()
         orphans.kill()
 
-    def _send(self, data: bytes, fds: list[int]) -> None:
+    def _send(self, request: ForkSetup | ForkRequest, fds: list[int]) -> None:
+        data = encode(request)
         try:
             socket.send_fds(self._socket, [struct.pack("!I", len(data))], fds)
             self._socket.sendall(data)

@@ -1,0 +1,48 @@
+"""What a worker is told at its start."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+
+ALLREDUCE_PROGRAM = "<allreduce>"  # in place of a script: the one that `doctor` runs, which every host has
+INPUT_MODES = ("slice", "shard", "own")
+SETTINGS_VARIABLE = "TFLAUNCH_WORKER_SETTINGS"
+
+
+@dataclass
+class Training:
+    """The user's choices that act inside a worker."""
+
+    seed: int = 0
+    cpus: int = 1  # of the machine where the run was started, on which one process would have run
+    checkpoint_every: tuple[str, float] | None = None  # ("seconds" | "steps" | "epoch", count); None adapts
+    checkpoint_keep: int = 3
+    input: str = "slice"
+    guard: bool = True
+    gradient_check: bool = True
+    sync_batchnorm: bool = True
+    allow_untested_keras: bool = False
+    probe: tuple[int, int] | None = None  # for `verify`: the steps to record, and how far to nudge the weights
+
+
+@dataclass
+class WorkerSettings:
+    """Passed as JSON in `SETTINGS_VARIABLE`, beside its TF_CONFIG."""
+
+    run_dir: str
+    checkpoint_dir: str
+    launch: int = 0  # the attempt at which the user last typed `up` or `restart`
+    expected_step: int | None = None  # the newest checkpoint that the journal knows of
+    peers: list[str] = field(default_factory=list)  # addresses that may reach the worker's port, beside loopback
+    secret_keys: list[str] = field(default_factory=list)  # variables whose values an error must not quote
+    hide_accelerators: bool = False
+    nccl: bool = False
+    history: tuple[int, float] = (0, 0.0)  # the run's failures so far, and its seconds
+    trackers: dict[str, str] = field(default_factory=dict)  # the ids of the tasks that earlier attempts began
+    training: Training = field(default_factory=Training)
+
+    @classmethod
+    def from_json(cls, text: str) -> WorkerSettings:
+        data = json.loads(text)
+        return cls(**{**data, "training": Training(**data["training"])})
