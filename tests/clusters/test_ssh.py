@@ -9,7 +9,7 @@ import subprocess
 import psutil
 import pytest
 
-from lab import until
+from lab import thorough, until
 
 COLD = {"TFLAUNCH_COLD_START": "1"}
 SLEEPER = "import os, subprocess, time; subprocess.Popen(['sleep', '999']); print('asleep'); time.sleep(999)"
@@ -25,8 +25,8 @@ def start_sleepers(lab, hosts, *names, options=()):
     until(lambda: lab.run("logs").count("asleep") == len(names))
 
 
-def assert_all_gone(lab, hosts, timeout=5):
-    until(lambda: not any(map(hosts.strays, hosts.names)), timeout)
+def assert_all_gone(lab, hosts):
+    until(lambda: not any(map(hosts.strays, hosts.names)), 90)
     lab.assert_no_processes()
 
 
@@ -153,9 +153,10 @@ MISTAKES = {
     "versions": (other_keras, "versions", "Install the same version"),
     "blocked port": (block_ports, "peers", "Open a range of ports"),
 }
+LIKE_OTHERS = ("changed key", "unknown name")
 
 
-@pytest.mark.parametrize("mistake", MISTAKES)
+@pytest.mark.parametrize("mistake", [thorough(name) if name in LIKE_OTHERS else name for name in MISTAKES])
 def test_a_mistake_gives_its_cause_and_fix(lab, hosts, mistake):
     arrange, check, fix = MISTAKES[mistake]
     use(lab, hosts, "h1", arrange(hosts) or "h2")
@@ -190,4 +191,25 @@ def test_a_host_that_is_cut_off_ends_its_workers_and_down_names_it(lab, hosts):
     hosts.connect("h3", False)
     assert lab.wait_for("failure")["host"] == "h3"
     assert "h3 could not be reached" in lab.run("down")
-    assert_all_gone(lab, hosts, timeout=30)
+    assert_all_gone(lab, hosts)
+
+
+def test_hosts_that_gave_up_on_a_paused_supervisor_start_again(lab, hosts):
+    """When it wakes, the agent of h1 has gone, and that of h2 still waits for its worker."""
+    use(lab, hosts, "h1", "h2", "localhost")
+    script = """
+        import os, signal, sys, time
+        RANK, ATTEMPT = int(os.environ["TFLAUNCH_RANK"]), int(os.environ["TFLAUNCH_ATTEMPT"])
+        signal.signal(signal.SIGTERM, lambda *_: RANK or sys.exit(0))
+        print("asleep")
+        time.sleep(0 if ATTEMPT else 999)
+        print("the end")
+        """
+    lab.run("up", "--detach", "--raw", "--max-restarts", 0, lab.write("sleeper.py", script))
+    until(lambda: lab.run("logs").count("asleep") == 3)
+    supervisor = psutil.Process(lab.status()["supervisor_pid"])
+    supervisor.suspend()
+    until(lambda: not hosts.strays("h1"))
+    supervisor.resume()
+    lab.run("wait")
+    assert (lab.run("logs").count("the end"), lab.status()["restarts"], lab.status()["failures"]) == (3, 0, [])

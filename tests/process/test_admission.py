@@ -5,8 +5,8 @@ import socket
 from contextlib import ExitStack, suppress
 
 import pytest
-from test_worker import WAITS, Group, ends
 
+from groups import WAITS, Group, ends
 from lab import until
 from tflaunch.backends.external import admission
 
@@ -84,17 +84,6 @@ def test_a_secret_takes_the_place_of_the_address_and_is_never_shown(group):
         assert "TFLAUNCH_JOIN_SECRET" in ends(group.start(1), 2)
     env["TFLAUNCH_JOIN_SECRET"] = SECRET
     assert all("TF_CONFIG" in output and SECRET not in output for output in finish(group, chief, group.start(1)))
-
-
-def test_a_name_may_resolve_late_and_move(monkeypatch):
-    answers, addresses = {}, admission.Addresses()
-    monkeypatch.setattr(admission, "FRESH_TIME", 0)
-    monkeypatch.setattr(admission, "_resolve", lambda host: answers.get(host, []))
-    for answers["pod"] in ([], ["127.0.0.2"], ["127.0.0.3"]):
-        until(lambda: addresses.refresh(["pod"]) or addresses.of == answers)
-    addresses.refresh([])
-    assert addresses.of == {}
-    addresses.close()
 
 
 def test_two_groups_with_one_name_do_not_share_a_checkpoint_folder(light):

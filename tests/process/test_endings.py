@@ -1,6 +1,5 @@
 """What a run needs in order to succeed, and what it leaves behind. These scripts need no TensorFlow."""
 
-import json
 import os
 import signal
 import time
@@ -62,25 +61,6 @@ def test_a_paused_run_goes_on(light):
         status = light.status(name)
         assert exist(light, f"{name}-end") and (status["attempt"], status["failures"]) == (0, [])
     light.assert_no_processes()
-
-
-def test_hosts_that_gave_up_on_a_paused_supervisor_start_again(lab, hosts):
-    """When it wakes, the agent of h1 has gone, and that of h2 still waits for its worker."""
-    lab.write("cluster.yaml", json.dumps(hosts.spec("h1", "h2", "localhost", env={"TFLAUNCH_COLD_START": "1"})))
-    script = """
-        signal.signal(signal.SIGTERM, lambda *_: RANK or sys.exit(0))
-        print("asleep")
-        time.sleep(0 if ATTEMPT else 999)
-        print("the end")
-        """
-    lab.run("up", "--detach", "--raw", "--max-restarts", 0, lab.write("sleeper.py", TOP + script))
-    until(lambda: lab.run("logs").count("asleep") == 3)
-    supervisor = psutil.Process(lab.status()["supervisor_pid"])
-    supervisor.suspend()
-    until(lambda: not hosts.strays("h1"))
-    supervisor.resume()
-    lab.run("wait")
-    assert (lab.run("logs").count("the end"), lab.status()["restarts"], failures(lab)) == (3, 0, [])
 
 
 def test_a_script_that_answers_sigterm_with_exit_code_0_has_not_finished(light):

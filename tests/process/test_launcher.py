@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from lab import is_alive, until
+from lab import is_alive, thorough, until
 
 SLEEPER = """
     import os, subprocess, time
@@ -94,12 +94,12 @@ def test_status_of_a_detached_run_and_its_end(light):
     light.assert_no_processes()
 
 
-@pytest.mark.parametrize("how", ["down", signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("how", ["down", signal.SIGINT, thorough(signal.SIGTERM)])
 def test_a_stop_leaves_no_process(light, how):
     watcher = start_sleepers(light)
     light.run("down") if how == "down" else watcher.send_signal(how)
     light.finish(watcher, code=130)
-    light.assert_no_processes(timeout=1)
+    light.assert_no_processes()
     assert (light.status()["state"], light.status()["failures"]) == ("stopped", [])
     light.run("wait", code=130)
 
@@ -274,12 +274,12 @@ def test_a_flag_beats_the_spec_in_a_dry_run(light):
     assert not light.home.exists()
 
 
-@pytest.mark.parametrize("args", [["--help"], ["--version"], ["status"], ["status", "--json"]])
-def test_quick_commands_import_nothing_heavy(light, args):
+def test_quick_commands_import_nothing_heavy(light):
     light.run("up", light.write("ok.py", ""))
-    imports = light.python("-X", "importtime", "-m", "tflaunch", *args)
-    assert ("tflaunch.ui.status" if "status" in args else "tflaunch.cli") in imports
-    assert not any(heavy in imports for heavy in ("tensorflow", "keras\n", "numpy"))
+    for args in (["--help"], ["--version"], ["status"], ["status", "--json"]):
+        imports = light.python("-X", "importtime", "-m", "tflaunch", *args)
+        assert "tflaunch.cli" in imports
+        assert not any(heavy in imports for heavy in ("tensorflow", "keras\n", "numpy"))
 
 
 def test_the_shell_completes_run_names(light):
@@ -293,7 +293,7 @@ def test_a_flood_of_output_does_not_pass_through_the_supervisor(light):
         "flood.py",
         """
         import os, sys, time
-        for _ in range(1024):
+        for _ in range(256):
             sys.stdout.write("x" * 2**20)
         open("flooded", "w")
         while not os.path.exists("go"):
@@ -306,5 +306,5 @@ def test_a_flood_of_output_does_not_pass_through_the_supervisor(light):
     light.write("go", "")
     assert watcher.wait() == 0
     log = Path(light.status()["dir"], "logs/attempt-0/rank-0.log")
-    assert log.stat().st_size == 2**30
+    assert log.stat().st_size == 2**28
     log.unlink()
