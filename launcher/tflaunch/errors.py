@@ -8,8 +8,11 @@ class UsageError(Exception):
     """Bad usage or a bad spec. The message says what happened, where, and what to do. Exit code 2."""
 
 
-class Damaged(UsageError):
+class DamagedFile(UsageError):
     """One of a run's own files is missing or cannot be understood."""
+
+
+Damaged = DamagedFile  # TEMPORARY: use DamagedFile
 
 
 class RunDeleted(OSError):

@@ -62,7 +62,7 @@ def sweep(
     if output:
         exports.check_folder(output)
     with planning.claim(request) as plan:
-        view = sweeps.Progress(plan, to_stderr=as_json)
+        view = sweeps.SweepView(plan, to_stderr=as_json)
         runner = Runner(plan, view, output)
         code = runner.run()
     view.close(runner.results, runner.files, new=new)

@@ -10,8 +10,9 @@ import typer
 from tflaunch.backends import registry
 from tflaunch.runs import following
 from tflaunch.store import runs
-from tflaunch.store.summary import EXIT_CODES, Event, Summary
+from tflaunch.store.summary import EXIT_CODES, Summary
 from tflaunch.ui.watch import watch
+from tflaunch.wire.events import Event
 
 wait_until = following.wait  # TEMPORARY: use tflaunch.runs.following.wait
 

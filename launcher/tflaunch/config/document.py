@@ -5,7 +5,8 @@ No message here quotes the file's values, since any of them may be a secret unde
 """
 
 import re
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import yaml
@@ -18,7 +19,9 @@ MAX_CHARACTERS = 4_000_000
 
 Location = tuple[str | int, ...]
 
-_STANDARD_TAGS = {f"tag:yaml.org,2002:{kind}" for kind in ("str", "int", "float", "bool", "null", "map", "seq")}
+_STANDARD_TAGS = {None} | {
+    f"tag:yaml.org,2002:{kind}" for kind in ("str", "int", "float", "bool", "null", "map", "seq")
+}
 _SPECIAL_SPACE = re.compile(r"^[ -]*(?:\w+: *)?([\xa0\u2000-\u200b\u202f\u3000])", re.MULTILINE)
 _QUOTE_IT = "If a value starts with a symbol, put it in single quotes."
 
@@ -33,38 +36,14 @@ class Blank(str):
     """A scalar that YAML reads as null. It keeps its spelling, as `~` may be a path and `null` a variable's value."""
 
 
-@dataclass
-class Node:
-    value: Any
-    line: int
-    children: dict[str | int, "Node"] = field(default_factory=dict)
-    key_lines: dict[str | int, int] = field(default_factory=dict)
-
-    def line_of(self, location: Location) -> int:
-        """The line of the deepest part of `location` that the file has."""
-        node, line = self, self.line
-        for step in location:
-            if step not in node.children:
-                break
-            node, line = node.children[step], node.key_lines[step]
-        return line
-
-    def add(self, key: str | int, line: int, child: "Node") -> None:
-        self.children[key] = child
-        self.key_lines[key] = line
-        if isinstance(self.value, list):
-            self.value.append(child.value)
-        else:
-            self.value[key] = child.value
-
-
 def quoted_key(key: str) -> str:
     """A key for a message. What follows `=` is a value that was written the shell's way."""
     name, equals, _ = key.partition("=")
     return quoted(f"{name}=..." if equals else name)
 
 
-def parse(text: str) -> Node:
+def parse(text: str) -> tuple[Any, Callable[[Location], int]]:
+    """The values, and a function that gives the line of a place among them."""
     # YAML takes such a space for a letter, which would silently become part of a key or a value.
     if pasted := _SPECIAL_SPACE.search(text):
         raise DocumentError(
@@ -72,22 +51,44 @@ def parse(text: str) -> Node:
             f"this line has a non-breaking or other special space (U+{ord(pasted[1]):04X}). Retype it as a plain one.",
         )
     try:
-        return _Builder(text).document()
+        roots = [node for node in yaml.compose_all(text, _Loader) if not isinstance(node.value, Blank)]
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise DocumentError(line, f"the control character U+{error.character:04X} is not allowed. Remove it.") from None
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, text) from None
+    if roots[1:]:
+        raise DocumentError(_line(roots[1]), 'a second document starts here. Remove the "---" above it.')
+    return (
+        (yaml.BaseLoader("").construct_document(roots[0]), partial(_line_of, roots[0])) if roots else ({}, lambda _: 1)
+    )
 
 
-class _Parser(yaml.BaseLoader):
-    """YAML allows a tab anywhere but in an indent, while PyYAML refuses it after a colon or before a comment too."""
+def _line(item: Any) -> int:
+    return item.start_mark.line + 1
+
+
+def _line_of(node: Any, location: Location) -> int:
+    """The line of the deepest part of `location` that the file has."""
+    line = _line(node)
+    for step in location:
+        if isinstance(node, yaml.SequenceNode) and isinstance(step, int):
+            line = _line(node := node.value[step])
+        elif isinstance(node, yaml.MappingNode):
+            line, node = next(((_line(key), child) for key, child in node.value if key.value == step), (line, None))
+    return line
+
+
+class _Loader(yaml.BaseLoader):
+    """Checks each node as PyYAML composes it, so that a limit stops the parse as soon as it is passed."""
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
-        self._text = text
+        self._text, self._depth, self._values, self._characters = text, 0, 0, 0
+        self._finished: dict[str, tuple[Any, int, int]] = {}  # by anchor: the node, its values and its characters
 
     def scan_to_next_token(self) -> None:
+        """YAML allows a tab anywhere but in an indent. PyYAML refuses it after a colon or before a comment too."""
         super().scan_to_next_token()
         while self.peek() == "\t":
             starts_line = not self._text[self.index - self.column : self.index].strip()
@@ -97,52 +98,30 @@ class _Parser(yaml.BaseLoader):
                 raise DocumentError(self.line + 1, "this line is indented with a tab. Indent with spaces.")
             super().scan_to_next_token()
 
-
-class _Builder:
-    """Builds from events, so that a limit stops the parse as soon as it is passed."""
-
-    def __init__(self, text: str) -> None:
-        self._parser = _Parser(text)
-        self._anchors: dict[str, tuple[Node, int, int]] = {}
-        self._values = 0
-        self._characters = 0
-
-    def document(self) -> Node:
-        root = None
-        while self._parser.check_event():
-            if isinstance(self._parser.get_event(), yaml.DocumentStartEvent):
-                node = self._node(depth=0)
-                if isinstance(node.value, Blank):
-                    continue
-                if root is not None:
-                    raise DocumentError(node.line, 'a second document starts here. Remove the "---" above it.')
-                root = node
-        return root or Node({}, 1)
-
-    def _node(self, depth: int) -> Node:
-        event = self._parser.get_event()
-        line = event.start_mark.line + 1
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        # The anchors are kept from PyYAML, which allows a cycle and refuses a name that is given again.
+        event, values, characters = self.peek_event(), self._values, self._characters
+        anchor, event.anchor, line = event.anchor, None, _line(event)
         if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self._anchors:
+            if anchor not in self._finished:
                 raise DocumentError(line, f"this *alias has no finished &anchor above it. {_QUOTE_IT}")
-            node, values, characters = self._anchors[event.anchor]
-            self._spend(line, values, characters)
+            self.get_event()
+            node, *size = self._finished[anchor]
+            self._spend(line, *size)
             return node
-        if event.tag is not None and event.tag not in _STANDARD_TAGS:
+        if event.tag not in _STANDARD_TAGS:
             raise DocumentError(line, f"a !tag is not allowed in a spec. {_QUOTE_IT}")
-        values, characters = self._values, self._characters
         if isinstance(event, yaml.ScalarEvent):
-            self._spend(line, 1, len(event.value))
-            node = _scalar(event, line)
-        elif depth >= MAX_DEPTH:
+            event.value = _scalar(event)
+        elif self._depth >= MAX_DEPTH:
             raise DocumentError(line, f"this is nested more than {MAX_DEPTH} levels deep. Check the brackets.")
-        else:
-            self._spend(line, 1, 0)
-            fill = self._list if isinstance(event, yaml.SequenceStartEvent) else self._mapping
-            node = fill(line, depth + 1)
-            self._parser.get_event()
-        if event.anchor:
-            self._anchors[event.anchor] = node, self._values - values, self._characters - characters
+        self._spend(line, 1, len(getattr(event, "value", "")))
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        if isinstance(node, yaml.MappingNode):
+            node.value = _merged(node.value)
+        self._finished[anchor] = node, self._values - values, self._characters - characters
         return node
 
     def _spend(self, line: int, values: int, characters: int) -> None:
@@ -155,45 +134,39 @@ class _Builder:
                 "characters here. Use fewer aliases, and ranges for hosts.",
             )
 
-    def _list(self, line: int, depth: int) -> Node:
-        node = Node([], line)
-        while not self._parser.check_event(yaml.SequenceEndEvent):
-            item = self._node(depth)
-            node.add(len(node.value), item.line, item)
-        return node
 
-    def _mapping(self, line: int, depth: int) -> Node:
-        node = Node({}, line)
-        merged: list[Node] = []
-        while not self._parser.check_event(yaml.MappingEndEvent):
-            key, child = self._node(depth), self._node(depth)
-            if not isinstance(key.value, str):
-                raise DocumentError(key.line, f"a key must be plain text. {_QUOTE_IT}")
-            name = str(key.value)
-            if name in node.children:
-                first = node.key_lines[name]
-                raise DocumentError(key.line, f"duplicate key {quoted_key(name)}, first set on line {first}. Keep one.")
-            if name == "<<":
-                merged += child.children.values() if isinstance(child.value, list) else [child]
-                if not all(isinstance(source.value, dict) for source in merged):
-                    raise DocumentError(key.line, '"<<" merges keys and values. Give it an alias of a section.')
-            else:
-                node.add(name, key.line, child)
-        for source in merged:
-            for inherited, child in source.children.items():
-                if inherited not in node.children:
-                    node.add(inherited, source.key_lines[inherited], child)
-        return node
+def _merged(pairs: list[Any]) -> list[Any]:
+    """A mapping's own keys, each once, and then what its "<<" adds."""
+    found: dict[str, Any] = {}
+    sources: list[Any] = []
+    for key, child in pairs:
+        if not isinstance(key.value, str):
+            raise DocumentError(_line(key), f"a key must be plain text. {_QUOTE_IT}")
+        if key.value in found:
+            first = _line(found[key.value][0])
+            raise DocumentError(
+                _line(key), f"duplicate key {quoted_key(key.value)}, first set on line {first}. Keep one."
+            )
+        if key.value != "<<":
+            found[key.value] = key, child
+            continue
+        sources += child.value if isinstance(child, yaml.SequenceNode) else [child]
+        if not all(isinstance(source, yaml.MappingNode) for source in sources):
+            raise DocumentError(_line(key), '"<<" merges keys and values. Give it an alias of a section.')
+    for key, child in (pair for source in sources for pair in source.value):
+        found.setdefault(key.value, (key, child))
+    return list(found.values())
 
 
-def _scalar(event: yaml.ScalarEvent, line: int) -> Node:
+def _scalar(event: yaml.ScalarEvent) -> str:
     if "\ufffd" in event.value:
-        raise DocumentError(line, "this line has a character that is not valid UTF-8. Save the file as UTF-8.")
+        raise DocumentError(_line(event), "this line has a character that is not valid UTF-8. Save the file as UTF-8.")
     if re.search("[\0\ud800-\udfff]", event.value):
-        raise DocumentError(line, "a backslash escape here gives a character that is not allowed. Use single quotes.")
+        raise DocumentError(
+            _line(event), "a backslash escape here gives a character that is not allowed. Use single quotes."
+        )
     plain = event.style is None and event.tag != "tag:yaml.org,2002:str"
-    blank = plain and event.value in ("", "~", "null", "Null", "NULL")
-    return Node(Blank(event.value) if blank else event.value, line)
+    return Blank(event.value) if plain and event.value in ("", "~", "null", "Null", "NULL") else event.value
 
 
 def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> DocumentError:

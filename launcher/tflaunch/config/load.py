@@ -18,15 +18,15 @@ MAX_ERRORS_SHOWN = 10
 def load_spec(path: Path) -> Spec:
     """Raises UsageError with one line for each fault, in the order of the file."""
     try:
-        root = document.parse(_decode(_read(path), path))
+        data, line_of = document.parse(_decode(_read(path), path))
     except document.DocumentError as error:
         raise UsageError(f"{path}:{error.line}: {error}") from None
     try:
-        return Spec.model_validate(root.value, context={"folder": path.absolute().parent})
+        return Spec.model_validate(data, context={"folder": path.absolute().parent})
     except ValidationError as error:
         findings = error.errors()
-    explained = map(explain, sorted(findings, key=lambda f: root.line_of(f["loc"]))[:MAX_ERRORS_SHOWN])
-    lines = [f"{path}:{root.line_of(location)}: {message}" for location, message in explained]
+    explained = map(explain, sorted(findings, key=lambda f: line_of(f["loc"]))[:MAX_ERRORS_SHOWN])
+    lines = [f"{path}:{line_of(location)}: {message}" for location, message in explained]
     if len(findings) > len(lines):
         lines.append(f"{path}: and {text.plural(len(findings) - len(lines), 'more error')}.")
     raise UsageError("\n".join(lines))

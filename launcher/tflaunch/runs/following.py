@@ -7,14 +7,16 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from tflaunch.backends import registry
-from tflaunch.errors import Damaged, RunDeleted
+from tflaunch.errors import DamagedFile, RunDeleted
 from tflaunch.store import runs
 from tflaunch.store.journal import JournalReader, fold
 from tflaunch.store.paths import RunPaths
-from tflaunch.store.summary import Event, Summary
-from tflaunch.wire.events import State
+from tflaunch.store.summary import Summary
+from tflaunch.store.supervision import state_event
+from tflaunch.wire.events import Event
 
 RECAP_TIME = 3.0
 
@@ -35,8 +37,7 @@ class RunFollower:
         events = self._read()
         if not supervised and not self._reader.summary.ended:
             message = f"the supervisor was killed, or the machine went down (see {self.paths.supervisor_log})"
-            killed: State = {"type": "state", "state": "failed", "message": message}
-            state = backend.look(self.paths) if (backend := registry.of(self.paths)) else killed
+            state = backend.look(self.paths) if (backend := registry.of(self.paths)) else state_event("failed", message)
             events += self._read()  # a scheduler takes time to answer
             if state and not (summary := self._reader.summary).ended:
                 summary.apply({**state, "time": summary.updated})
@@ -58,7 +59,7 @@ class RunFollower:
                 found.add((path, path.stat().st_ino))
         return found
 
-    def _read(self, deadline: float | None = None) -> list[Event]:
+    def _read(self, deadline: float | None = None) -> list[Any]:  # TEMPORARY: list[Event]
         events, name, deadline = [], self.paths.root.name, deadline or time.monotonic() + RECAP_TIME
         with suppress(FileNotFoundError):
             events = self._reader.read()
@@ -69,7 +70,7 @@ class RunFollower:
         if runs.is_supervised(self.paths) and time.monotonic() < deadline:  # its supervisor is about to recap
             time.sleep(0.1)
             return events + self._read(deadline)
-        raise Damaged(
+        raise DamagedFile(
             f"{self.paths.journal} is missing, empty or damaged, so the state of {name} is not known. "
             f"`tflaunch restart {name}` continues it from its checkpoints."
         )

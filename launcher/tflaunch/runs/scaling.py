@@ -11,7 +11,7 @@ from tflaunch.runs.following import RunFollower, outcome
 from tflaunch.store import runs, stored
 from tflaunch.store.paths import RunPaths
 from tflaunch.store.summary import EXIT_CODES
-from tflaunch.wire.protocol import Message
+from tflaunch.wire.events import Scale
 
 
 def scale(paths: RunPaths, workers: int) -> tuple[int, str]:
@@ -26,13 +26,13 @@ def scale(paths: RunPaths, workers: int) -> tuple[int, str]:
         raise UsageError(f"{name} has the size that its TF_CONFIG gives it.")
     if (backend := registry.named(config.scheduler)) and backend.FIXED_SIZE:
         raise UsageError(f"{backend.FIXED_SIZE}. Use `tflaunch down {name}`, then `restart --workers {workers}`.")
-    request = {"type": "scale", "workers": workers, "id": os.urandom(8).hex()}
+    request: Scale = {"type": "scale", "workers": workers, "id": os.urandom(8).hex()}
     with cannot(f"leave the request in {paths.requests}"):
         runs.request(paths, request)
     return _await_size(follower, request)
 
 
-def _await_size(follower: RunFollower, request: Message) -> tuple[int, str]:
+def _await_size(follower: RunFollower, request: Scale) -> tuple[int, str]:
     wanted, taken, launched = text.plural(request["workers"], "worker"), False, False
     for summary, events in follower.updates():
         if summary.ended:

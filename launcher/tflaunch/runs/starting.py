@@ -6,7 +6,6 @@ import json
 import os
 import secrets
 import shutil
-import time
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -27,19 +26,15 @@ def start(config: RunConfig, env: dict[str, str], folder: Path | None = None) ->
     config = replace(config, name=paths.root.name, token=secrets.token_hex(4))
     try:
         with supervisor_lock(paths) as lock:
-            try:
+            with runs.making(paths):
                 if shared := _checkpoint_dir(config):
                     config.checkpoint_dir = str(shared / paths.root.name)
                 if not _claim_checkpoint_dir(paths, config, is_new=True):
                     # No claim can be made from here, so the hosts get a name that no other run has.
                     config.checkpoint_dir = str(Path(str(config.checkpoint_dir)).with_name(config.run_id))
                 write_atomically(paths.env, json.dumps(env).encode())
-                write_atomically(
-                    paths.journal, encode({"type": "run", "time": round(time.time(), 3), **header(config)})
-                )
+                write_atomically(paths.journal, encode({**header(config)}))
                 write_atomically(paths.config, config.to_json())
-            except OSError as error:
-                raise runs.unwritable(paths, error) from None
             _hand_over(paths, config, env, lock, fresh=False)
     except UsageError:
         shutil.rmtree(paths.root)

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from tflaunch.errors import UsageError
+from tflaunch.errors import cannot
 
 
 def copy_examples(folder: Path) -> Iterator[tuple[Path, bool]]:
@@ -17,9 +17,7 @@ def copy_examples(folder: Path) -> Iterator[tuple[Path, bool]]:
         if source.is_file() and "__pycache__" not in source.parts:
             target = folder / source.relative_to(root)
             if is_new := not target.exists():
-                try:
+                with cannot(f"write {target}"):
                     target.parent.mkdir(parents=True, exist_ok=True)
                     shutil.copyfile(source, target)
-                except OSError as error:
-                    raise UsageError(f"cannot write {target}: {error.strerror}.") from None
             yield target, is_new

@@ -12,62 +12,34 @@ from dataclasses import dataclass
 from pathlib import Path
 
 
+class _Inside:
+    """An attribute of `RunPaths` that is a fixed path below its root."""
+
+    def __init__(self, relative: str) -> None:
+        self._relative = relative
+
+    def __get__(self, paths: RunPaths, _: type) -> Path:
+        return paths.root / self._relative
+
+
 @dataclass(frozen=True)
 class RunPaths:
     root: Path
 
-    @property
-    def journal(self) -> Path:
-        return self.root / "events.jsonl"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.root / "checkpoints"
-
-    @property
-    def logs(self) -> Path:
-        return self.root / "logs"
-
-    @property
-    def internal(self) -> Path:
-        """Scripts write their own files in the run's folder, so ours keep out of their way."""
-        return self.root / ".tflaunch"
-
-    @property
-    def config(self) -> Path:
-        return self.internal / "config.json"
-
-    @property
-    def env(self) -> Path:
-        return self.internal / "env.json"
-
-    @property
-    def summary_cache(self) -> Path:
-        return self.internal / "summary.json"
-
-    @property
-    def reserve(self) -> Path:
-        return self.internal / "reserve"
-
-    @property
-    def slurm_job(self) -> Path:
-        return self.internal / "job.json"
-
-    @property
-    def kubernetes_launch(self) -> Path:
-        return self.internal / "kubernetes.json"
-
-    @property
-    def supervisor_lock(self) -> Path:
-        return self.internal / "supervisor.lock"
-
-    @property
-    def requests(self) -> Path:
-        return self.internal / "requests"
-
-    @property
-    def supervisor_log(self) -> Path:
-        return self.logs / "supervisor.log"
+    journal = _Inside("events.jsonl")
+    checkpoints = _Inside("checkpoints")
+    logs = _Inside("logs")
+    supervisor_log = _Inside("logs/supervisor.log")
+    # Scripts write their own files in the run's folder, so ours keep out of their way.
+    internal = _Inside(".tflaunch")
+    config = _Inside(".tflaunch/config.json")
+    env = _Inside(".tflaunch/env.json")
+    summary_cache = _Inside(".tflaunch/summary.json")
+    reserve = _Inside(".tflaunch/reserve")
+    slurm_job = _Inside(".tflaunch/job.json")
+    kubernetes_launch = _Inside(".tflaunch/kubernetes.json")
+    supervisor_lock = _Inside(".tflaunch/supervisor.lock")
+    requests = _Inside(".tflaunch/requests")
 
     def agent_lock(self, host: str) -> Path:
         return self.internal / f"agent-{host}.lock"

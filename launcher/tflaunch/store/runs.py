@@ -10,16 +10,17 @@ import re
 import shutil
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from tflaunch.config.run import RunConfig
 from tflaunch.config.values import check_path
-from tflaunch.errors import UsageError, value_of
+from tflaunch.errors import UsageError, cannot, value_of
 from tflaunch.store.files import is_at, is_held, write_atomically
 from tflaunch.store.paths import RunPaths
-from tflaunch.wire.protocol import Message, encode
+from tflaunch.wire.events import UserRequest
+from tflaunch.wire.protocol import encode
 
 LEAVING_TIME = 5.0
 DELETED = "its folder, or its journal, was deleted or moved"
@@ -57,14 +58,12 @@ def create(name: str | None, script: str, folder: Path) -> RunPaths:
     """Claim a name. `mkdir` decides between runs that start at the same moment."""
     for candidate in [name] if name else free_names(script, folder):
         paths = RunPaths(folder / candidate)
-        try:
+        with making(paths):
             paths.root.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with suppress(FileExistsError):
                 paths.root.mkdir(mode=0o700)
                 _furnish(paths)
                 return paths
-        except OSError as error:
-            raise unwritable(paths, error) from None
     if not _is_run(paths):
         raise UsageError(f"{paths.root} exists, and holds no run. Move or delete it, or pick another name.")
     raise UsageError(f'a run named "{name}" exists. Continue it with `tflaunch restart {name}`, or pick another name.')
@@ -79,7 +78,11 @@ def _furnish(paths: RunPaths) -> None:
         raise
 
 
-def unwritable(paths: RunPaths, error: OSError) -> UsageError:
+def making(paths: RunPaths) -> AbstractContextManager[None]:
+    return cannot(f"make {paths.root}", "Set TFLAUNCH_HOME to a folder that you can write to.")
+
+
+def unwritable(paths: RunPaths, error: OSError) -> UsageError:  # TEMPORARY: use `with making(paths):`
     return UsageError(
         f"cannot make {paths.root}: {error.strerror}. Set TFLAUNCH_HOME to a folder that you can write to."
     )
@@ -96,10 +99,8 @@ def all_runs() -> list[RunPaths]:
         paths = RunPaths(folder)
         with suppress(OSError):
             if _is_run(paths):
-                dated.append(
-                    ((paths.config if paths.config.exists() else folder).stat().st_mtime_ns, folder.name, paths)
-                )
-    return [paths for *_, paths in sorted(dated)]
+                dated.append(((paths.config if paths.config.exists() else folder).stat().st_mtime_ns, folder))
+    return [RunPaths(folder) for _, folder in sorted(dated)]
 
 
 def find(name: str | None, sweeps: Iterable[str] | None = None) -> RunPaths:
@@ -127,9 +128,9 @@ def wait_for_processes(paths: RunPaths) -> None:
         time.sleep(0.01)
 
 
-def request(paths: RunPaths, message: Message) -> None:
+def request(paths: RunPaths, message: UserRequest) -> None:
     """Leave a request for the supervisor. A file needs no port, and also works across a shared file system."""
-    write_atomically(paths.requests / f"{time.time_ns()}-{os.getpid()}.json", encode(message))
+    write_atomically(paths.requests / f"{time.time_ns()}-{os.getpid()}.json", encode({**message}))
 
 
 def request_stop(paths: RunPaths, *, force: bool) -> None:
@@ -140,8 +141,8 @@ def request_stop(paths: RunPaths, *, force: bool) -> None:
         os.truncate(paths.supervisor_lock, max(1 + force, paths.supervisor_lock.stat().st_size))
 
 
-def _requests(paths: RunPaths, *, take: bool) -> list[Message]:
-    messages = []
+def _requests(paths: RunPaths, *, take: bool) -> list[UserRequest]:
+    messages: list[UserRequest] = []
     for path in sorted(paths.requests.glob("[0-9]*.json")):
         with suppress(OSError, ValueError):
             data = path.read_bytes()
@@ -149,7 +150,7 @@ def _requests(paths: RunPaths, *, take: bool) -> list[Message]:
                 path.unlink()
             match message := json.loads(data):
                 case {"type": "stop"} | {"type": "scale", "workers": int()}:
-                    messages.append(message)
+                    messages.append(cast(UserRequest, message))
     with suppress(OSError):
         if length := paths.supervisor_lock.stat().st_size:
             messages.append({"type": "stop", "force": length > 1})
@@ -163,7 +164,7 @@ def wants_stop(paths: RunPaths) -> bool:
     return any(message["type"] == "stop" for message in _requests(paths, take=False))
 
 
-def take_requests(paths: RunPaths) -> list[Message]:
+def take_requests(paths: RunPaths) -> list[Any]:  # TEMPORARY: list[UserRequest]
     return _requests(paths, take=True)
 
 

@@ -9,7 +9,7 @@ from types import UnionType
 from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from tflaunch.config.run import FORMAT, RunConfig
-from tflaunch.errors import Damaged, UsageError
+from tflaunch.errors import DamagedFile, UsageError
 from tflaunch.store.paths import RunPaths
 
 T = TypeVar("T")
@@ -18,7 +18,7 @@ T = TypeVar("T")
 def config(paths: RunPaths) -> RunConfig:
     remedy = "It held the run's settings. Restore it from a copy, or start a new run with `tflaunch up`"
     if not (found := load(paths.config, RunConfig, remedy, FORMAT)).hosts:
-        raise Damaged(f"{paths.config} is empty or damaged. {remedy}.")
+        raise DamagedFile(f"{paths.config} is empty or damaged. {remedy}.")
     return found
 
 
@@ -34,9 +34,9 @@ def load(path: Path, kind: type[T], remedy: str, newest_format: int | None = Non
             raise UsageError(f"{path} was written by a newer tflaunch. Upgrade tflaunch to open it.")
         return _build(data, kind)
     except FileNotFoundError:
-        raise Damaged(f"{path} is missing. {remedy}.") from None
+        raise DamagedFile(f"{path} is missing. {remedy}.") from None
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        raise Damaged(f"{path} is empty or damaged. {remedy}.") from None
+        raise DamagedFile(f"{path} is empty or damaged. {remedy}.") from None
 
 
 def _build(value: Any, kind: Any) -> Any:

@@ -16,7 +16,7 @@ from tflaunch.errors import UsageError
 from tflaunch.store import journal
 from tflaunch.store.files import try_lock
 from tflaunch.store.paths import RunPaths
-from tflaunch.wire.protocol import Message
+from tflaunch.wire import events
 
 LOCK_TIME = 1.0  # a reader holds the lock for an instant, and so does a supervisor on its way out
 
@@ -60,16 +60,29 @@ def detach(paths: RunPaths, lock: int, module: str, options: list[str]) -> None:
     threading.Thread(target=process.wait, daemon=True).start()  # or it would stay a zombie while we watch
 
 
-def header(config: RunConfig) -> Message:
-    facts = {"name": config.name, "script": config.script, "seed": config.training.seed, "raw": config.raw}
-    return {"format": journal.FORMAT, "version": __version__, **facts}
+def header(config: RunConfig) -> events.Run:
+    """The first line of a run's journal."""
+    return {
+        "type": "run",
+        "time": round(time.time(), 3),
+        "format": journal.FORMAT,
+        "version": __version__,
+        "name": str(config.name),
+        "script": config.script,
+        "seed": config.training.seed,
+        "raw": config.raw,
+    }
+
+
+def state_event(state: str, message: str) -> events.State:
+    return {"type": "state", "state": state, "message": message}
 
 
 def begin_journal(paths: RunPaths, config: RunConfig) -> None:
     """Give the journal what it lacks, if it is new or damaged. An attempt's number must never be used twice."""
     writer = journal.JournalWriter(paths)
     if not writer.summary.name:
-        writer.write("run", **header(config))
+        writer.write(**header(config))
     last = max((attempt for attempt, _ in paths.worker_logs()), default=-1)
     if last >= writer.summary.next_attempt:
         writer.write("attempt", attempt=last, restart=False, hosts=[])

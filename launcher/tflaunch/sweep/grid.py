@@ -136,12 +136,7 @@ def _check_option(name: str) -> str:
 
 
 def _split(flag: str, given: str) -> list[str]:
-    items = [""]
-    for token in re.findall(r"\\[\\,]|.", given, re.DOTALL):
-        if token == ",":
-            items.append("")
-        else:
-            items[-1] += token[-1]
+    items = [re.sub(r"\\([\\,])", r"\1", item) for item in re.findall(r",((?:\\[\\,]|[^,])*)", "," + given)]
     if not all(item.strip() for item in items):
         raise UsageError(f"{flag}: {values.quoted(given)} has an empty value. Put one comma between values, no space.")
     return [item.strip() for item in items]

@@ -27,7 +27,7 @@ MAX_NAME_LENGTH = values.MAX_NAME_LENGTH - len(f".{grid.MAX_POINTS}")
 
 
 @dataclass
-class Plan:
+class SweepPlan:
     sweep: Sweep
     base: RunConfig
     env: dict[str, str]  # what all points share
@@ -40,15 +40,15 @@ class Plan:
 
 
 @dataclass
-class Request:
+class SweepRequest:
     """A command, checked. Its sweep has a name only if the user gave one."""
 
-    wanted: Plan
+    wanted: SweepPlan
     has_seed: bool
     new: bool
 
 
-def request(flags: Flags, axes: list[grid.Axis], *, new: bool) -> Request:
+def request(flags: Flags, axes: list[grid.Axis], *, new: bool) -> SweepRequest:
     grid.refuse_fixed(axes, flags.env or [], flags.args or [])
     if flags.name and len(flags.name) > MAX_NAME_LENGTH:
         raise UsageError(f"--name: a sweep's name takes at most {MAX_NAME_LENGTH} characters.")
@@ -73,16 +73,16 @@ def request(flags: Flags, axes: list[grid.Axis], *, new: bool) -> Request:
         cores=here.cores,
         demand=[_local_cores(point.configure(base), here) for point in points],
     )
-    return Request(Plan(sweep, base, env), flags.seed is not None, new)
+    return SweepRequest(SweepPlan(sweep, base, env), flags.seed is not None, new)
 
 
-def choose(request: Request) -> Plan:
+def choose(request: SweepRequest) -> SweepPlan:
     """Changes nothing on disk."""
     return _by_name(request) if request.wanted.sweep.name else _by_command(request)
 
 
 @contextmanager
-def claim(request: Request) -> Iterator[Plan]:
+def claim(request: SweepRequest) -> Iterator[SweepPlan]:
     """Choose the sweep, store it, and keep any other command from running it meanwhile."""
     folder = record.sweeps_folder()
     with cannot(f"make {folder}", "Set TFLAUNCH_HOME to another folder."):
@@ -100,7 +100,7 @@ def claim(request: Request) -> Iterator[Plan]:
         os.close(lock)
 
 
-def _by_name(request: Request) -> Plan:
+def _by_name(request: SweepRequest) -> SweepPlan:
     name = request.wanted.sweep.name
     if (old := record.load(name)) is None:
         if taken := _taken(request.wanted.sweep):
@@ -116,7 +116,7 @@ def _by_name(request: Request) -> Plan:
     return replace(request.wanted, sweep=old, continues=True)
 
 
-def _by_command(request: Request) -> Plan:
+def _by_command(request: SweepRequest) -> SweepPlan:
     wanted, note = request.wanted.sweep, ""
     for old in [] if request.new else record.all_sweeps():
         if (old.project, old.script) == (wanted.project, wanted.script):
@@ -135,7 +135,7 @@ def _taken(sweep: Sweep) -> str | None:
     return next((folder.name for folder in folders if folder.exists()), None)
 
 
-def _changes(old: Sweep, request: Request) -> list[str]:
+def _changes(old: Sweep, request: SweepRequest) -> list[str]:
     new = request.wanted.sweep
     differs = {
         "the project folder": old.project != new.project,

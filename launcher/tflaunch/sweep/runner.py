@@ -11,10 +11,11 @@ from tflaunch.config.run import RunConfig
 from tflaunch.errors import UsageError
 from tflaunch.runs import following, starting
 from tflaunch.store import runs, stored
-from tflaunch.store.summary import EXIT_CODES, Event, Summary
+from tflaunch.store.summary import EXIT_CODES, Summary
 from tflaunch.sweep import exports, record, results, sources
 from tflaunch.sweep.grid import Point
-from tflaunch.sweep.planning import Plan
+from tflaunch.sweep.planning import SweepPlan
+from tflaunch.wire.events import Event
 
 POLL_INTERVAL = 0.1
 
@@ -28,7 +29,7 @@ class View(Protocol):
 
 
 class Runner:
-    def __init__(self, plan: Plan, view: View, output: Path | None) -> None:
+    def __init__(self, plan: SweepPlan, view: View, output: Path | None) -> None:
         self._plan, self._sweep, self._view = plan, plan.sweep, view
         self.files = exports.destinations(plan.sweep, output)
         self.results = results.gather(plan.sweep)

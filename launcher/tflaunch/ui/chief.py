@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
+from tflaunch.store.paths import RunPaths
 from tflaunch.store.tail import CHUNK, MAX_BACKLOG, Tail
 from tflaunch.text import plural, size
 from tflaunch.ui.noise import NoiseFilter
@@ -19,7 +20,7 @@ Piece = list[str] | str
 
 class ChiefOutput:
     def __init__(self, run_dir: Path, attempt: int, raw: bool) -> None:
-        self._path = run_dir / "logs" / f"attempt-{attempt}" / "rank-0.log"
+        self._path = RunPaths(run_dir).worker_log(attempt, 0)
         self._tail, self._noise = Tail(self._path), NoiseFilter()
         self._end = _TRACEBACK if raw else END_OF_OUTPUT
         self._raw, self._hiding, self._blank = raw, False, False

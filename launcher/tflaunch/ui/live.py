@@ -15,12 +15,14 @@ _METRIC_LINES = 2
 _SCROLL_LINES = 6  # kept free for the script's output, where the terminal has them to spare
 
 
-def render(summary: Summary, latest_output: str, width: int, height: int, now: float) -> Group:
-    """The display for a terminal of this size."""
+def render(
+    summary: Summary, latest_output: str, width: int, height: int, now: float
+) -> Group:  # TEMPORARY: use display_lines
     return Group(*display_lines(summary, latest_output, width, height, now))
 
 
 def display_lines(summary: Summary, latest_output: str, width: int, height: int, now: float) -> list[Text]:
+    """The display for a terminal of this size."""
     span = min(width, _MAX_WIDTH)
     head = [_title(summary, span, now), _progress(summary, span), *_loss(summary, span), *_metrics(summary, span)]
     head.append(Text(f"last checkpoint: {describe.checkpoint(summary, now)} · {plural(summary.restarts, 'restart')}"))

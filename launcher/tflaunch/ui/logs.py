@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from tflaunch import text
-from tflaunch.errors import Damaged, UsageError
+from tflaunch.errors import DamagedFile, UsageError
 from tflaunch.runs import following
 from tflaunch.store import runs
 from tflaunch.store.paths import RunPaths
@@ -22,7 +22,7 @@ def print_logs(paths: RunPaths, rank: int | None, attempt: int | None, *, follow
     while True:
         try:
             ended = follower.poll()[0].ended
-        except Damaged:  # the logs are then all that tells how the run went
+        except DamagedFile:  # the logs are then all that tells how the run went
             ended = not runs.is_supervised(paths)
         found = paths.worker_logs()
         wanted = {key: path for key, path in found.items() if attempt in (None, key[0]) and rank in (None, key[1])}

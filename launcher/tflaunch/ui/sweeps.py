@@ -11,15 +11,16 @@ from pathlib import Path
 
 from rich.text import Text
 
-from tflaunch.store.summary import Event, Summary
+from tflaunch.store.summary import Summary
 from tflaunch.sweep import exports, results
 from tflaunch.sweep.grid import Point
-from tflaunch.sweep.planning import Plan
-from tflaunch.sweep.results import Comparison, Results, Row
+from tflaunch.sweep.planning import SweepPlan
+from tflaunch.sweep.results import Results, Row
 from tflaunch.text import duration, plural
 from tflaunch.ui import describe
 from tflaunch.ui.layout import columns, fields
 from tflaunch.ui.printer import Printer
+from tflaunch.wire.events import Event
 
 MAX_METRICS = 6
 TERMINAL_INTERVAL = 0.5
@@ -55,28 +56,20 @@ def table(outcome: Results) -> tuple[list[str], list[list[str]]]:
 
 
 def findings(outcome: Results) -> dict[str, list[str]]:
-    comparison = outcome.compare()
-    return {
-        "fastest": [_fastest(comparison, outcome.state)] if comparison else [],
-        "speed-up": [_basis(comparison)] if comparison else [],
-        "failed": [f"{row.run}: {row.cause}" for row in outcome.rows if row.state == "failed"],
-        "warnings": [f"{row.run}: {warning}" for row in outcome.rows for warning in row.warnings],
-    }
+    found = {}
+    if comparison := outcome.compare():
+        best, counted = comparison.fastest, comparison.measure == "samples_per_second"
+        figure = f"{rate(best.samples_per_second)} samples/s" if counted else duration(best.seconds or 0)
+        measure = "samples per second of training" if counted else "whole time, start-up included"
+        so_far = " so far" * (outcome.state in ("running", "stopped"))
+        found["fastest"] = [f"{best.point.label} ({best.run}), {figure}{so_far}"]
+        found["speed-up"] = [f"by {measure}, against {comparison.baseline.point.label}"]
+    found["failed"] = [f"{row.run}: {row.cause}" for row in outcome.rows if row.state == "failed"]
+    found["warnings"] = [f"{row.run}: {warning}" for row in outcome.rows for warning in row.warnings]
+    return found
 
 
-def _fastest(comparison: Comparison, state: str) -> str:
-    row, counted = comparison.fastest, comparison.measure == "samples_per_second"
-    figure = f"{rate(row.samples_per_second)} samples/s" if counted else duration(row.seconds or 0)
-    return f"{row.point.label} ({row.run}), {figure}{' so far' * (state in ('running', 'stopped'))}"
-
-
-def _basis(comparison: Comparison) -> str:
-    counted = comparison.measure == "samples_per_second"
-    measure = "samples per second of training" if counted else "whole time, start-up included"
-    return f"by {measure}, against {comparison.baseline.point.label}"
-
-
-def print_plan(plan: Plan, *, as_json: bool) -> None:
+def print_plan(plan: SweepPlan, *, as_json: bool) -> None:
     sweep, outcome = plan.sweep, results.gather(plan.sweep)
     if as_json:
         Printer().write(exports.as_json(outcome))
@@ -96,10 +89,10 @@ def print_plan(plan: Plan, *, as_json: bool) -> None:
     Printer().print([*(Text(describe.one_line(line)) for line in lines), *columns(header, rows)])
 
 
-class Progress:
+class SweepView:
     """A line or two for each point. The script's own output stays in the logs."""
 
-    def __init__(self, plan: Plan, *, to_stderr: bool) -> None:
+    def __init__(self, plan: SweepPlan, *, to_stderr: bool) -> None:
         with redirect_stdout(sys.stderr if to_stderr else sys.stdout):
             self._printer = Printer()
         self._sweep, self._count = plan.sweep, len(plan.sweep.points)
@@ -119,7 +112,7 @@ class Progress:
 
     def update(self, summary: Summary, events: list[Event]) -> None:
         for event in events:
-            if event["type"] in ("failure", "notice"):
+            if event["type"] == "failure" or event["type"] == "notice":
                 self._say(event["message"])
         if time.monotonic() < self._due or summary.ended:
             return

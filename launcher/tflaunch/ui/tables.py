@@ -1,7 +1,8 @@
-"""What `status` and `ls` print."""
+"""A run's facts as tables: for `status`, for `ls`, and at the end of a watched run."""
 
 import time
 from collections.abc import Iterable
+from pathlib import Path
 
 from rich.text import Text
 
@@ -33,6 +34,22 @@ def print_status(summary: Summary) -> None:
     }
     workers = worker_lines(summary.workers, width, _WORKER_LINES)
     printer.print([describe.outcome(summary), *fields(facts), *([Text(), *workers] if workers else [])])
+
+
+def closing_lines(summary: Summary, run_dir: Path, notes: list[str]) -> list[Text]:
+    facts = {
+        "metrics": pack(describe.metrics(summary), 56),
+        "steps": [describe.steps(summary)] if summary.step or not summary.raw else [],
+        "time": [describe.elapsed(summary, summary.updated)],
+        "restarts": [str(summary.restarts)],
+        "speed": describe.speed_advice(summary),
+        "notes": notes,
+        "run folder": [str(run_dir)],
+        "logs": [str(run_dir / "logs")],
+        "files": summary.files,
+        "continue": describe.restart_command(summary),
+    }
+    return [describe.outcome(summary), *fields(facts)]
 
 
 def print_runs(summaries: Iterable[Summary]) -> None:

@@ -4,13 +4,14 @@ import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from tflaunch.store.summary import Event, Summary
+from tflaunch.store.summary import Summary
 from tflaunch.text import plural, printable
 from tflaunch.ui.chief import ChiefOutput, Piece
-from tflaunch.ui.closing import closing_lines
 from tflaunch.ui.noise import NoiseFilter
 from tflaunch.ui.printer import Printer
 from tflaunch.ui.screens import LiveScreen, Screen
+from tflaunch.ui.tables import closing_lines
+from tflaunch.wire.events import Event
 
 TICK = 0.1
 

@@ -21,7 +21,7 @@ NUDGES = (2, 8, 32)  # units in the last place. A ReLU flips by chance, so one t
 
 
 @dataclass
-class Row:
+class VariableGap:
     name: str
     difference: float
     floor: float | None
@@ -32,7 +32,7 @@ class Row:
 class Verdict:
     agrees: bool
     message: str
-    rows: list[Row] = field(default_factory=list)
+    rows: list[VariableGap] = field(default_factory=list)
     detail: str = ""
     notices: list[str] = field(default_factory=list)
     reference: str = ""  # what one process ran, where that is not the script as written
@@ -59,18 +59,13 @@ def _gradient_gap(first: Arrays, second: Arrays) -> float:
 
 def _failure(trial: Trial, where: str) -> Verdict | None:
     summary = trial.summary
-    if summary.state != "succeeded":
-        last = summary.failures[-1] if summary.failures else None
-        return Verdict(
-            False,
-            f"the script fails {where}: {last.message if last else summary.message}",
-            detail=last.detail if last else "",
-        )
-    return (
-        None
-        if trial.steps
-        else Verdict(False, f"the script takes no step with Keras 3's fit or train_on_batch {where}.")
+    if summary.state == "succeeded":
+        idle = Verdict(False, f"the script takes no step with Keras 3's fit or train_on_batch {where}.")
+        return None if trial.steps else idle
+    message, detail = (
+        (summary.failures[-1].message, summary.failures[-1].detail) if summary.failures else (summary.message, "")
     )
+    return Verdict(False, f"the script fails {where}: {message}", detail=detail)
 
 
 def _shapes(trial: Trial) -> list[list[tuple[int, ...]]]:
@@ -139,12 +134,12 @@ def _compare(run: Callable[[int, int, str], Trial], single: Trial, spread: Trial
     return Verdict(False, f"{workers} workers differ from one process, by up to {largest:.1e}. {where}.", rows)
 
 
-def _rows(single: Trial, gaps: list[list[float]], floors: list[list[float]] | None, agrees: bool) -> list[Row]:
-    rows: dict[str, Row] = {}
+def _rows(single: Trial, gaps: list[list[float]], floors: list[list[float]] | None, agrees: bool) -> list[VariableGap]:
+    rows: dict[str, VariableGap] = {}
     for step, arrays in enumerate(single.steps):
         limit = max(BOUND, FLOOR_FACTOR * max(floors[step], default=0.0)) if floors else BOUND
         for index, (name, _) in enumerate(arrays):
-            row = rows.setdefault(name, Row(name, 0.0, 0.0 if floors else None, None))
+            row = rows.setdefault(name, VariableGap(name, 0.0, 0.0 if floors else None, None))
             row.difference = max(row.difference, gaps[step][index])
             if floors:
                 row.floor = max(row.floor or 0.0, floors[step][index])

@@ -13,13 +13,14 @@ from dataclasses import replace
 from tflaunch import text
 from tflaunch.backends.kubernetes import manifests
 from tflaunch.backends.kubernetes.kubectl import Kubectl, KubectlError
-from tflaunch.backends.kubernetes.launch import Launch
+from tflaunch.backends.kubernetes.launch import Submission
 from tflaunch.config.run import JOIN_SECRET_VARIABLE, RunConfig
 from tflaunch.errors import UsageError
 from tflaunch.store import runs, supervision
 from tflaunch.store.files import try_lock
 from tflaunch.store.journal import fold
 from tflaunch.store.paths import RunPaths
+from tflaunch.store.supervision import state_event
 from tflaunch.wire.events import State
 
 SHARES_FILES = IN_ALLOCATION = False
@@ -56,7 +57,7 @@ def check(config: RunConfig, env: dict[str, str]) -> str:
 
 
 def submit(paths: RunPaths, config: RunConfig, env: dict[str, str], lock: int, *, fresh: bool) -> None:
-    previous, summary = Launch.load(paths), fold(paths)
+    previous, summary = Submission.load(paths), fold(paths)
     number = previous.number + 1 if previous else 0
     name = manifests.object_name(config, number)
     first_attempt = summary.next_attempt
@@ -72,7 +73,7 @@ def submit(paths: RunPaths, config: RunConfig, env: dict[str, str], lock: int, *
         # kubectl goes on past an object that is refused, and the Job must not start without the others.
         kubectl.create(objects, "--dry-run=server")
         kinds = [one["kind"].lower() for one in objects]
-        launch = Launch(kubectl, number, name, kinds, config.workers or 1, config.generation, first_attempt)
+        launch = Submission(kubectl, number, name, kinds, config.workers or 1, config.generation, first_attempt)
         launch.save(paths)
         _create(launch, objects)
     supervision.detach(paths, lock, WATCHER, ["--fresh"] if fresh else [])
@@ -83,8 +84,8 @@ def has_job(paths: RunPaths) -> bool:
 
 
 def look(paths: RunPaths) -> State | None:
-    if Launch.load(paths) is None:
-        return _failed("`up` was ended before it had submitted the job")
+    if Submission.load(paths) is None:
+        return state_event("failed", "`up` was ended before it had submitted the job")
     if (lock := try_lock(paths.supervisor_lock)) is None:
         return None
     try:
@@ -94,12 +95,12 @@ def look(paths: RunPaths) -> State | None:
         os.close(lock)
     if runs.is_supervised(paths) or fold(paths).ended:
         return None
-    return _failed(f"the job may still run, but its watcher does not start (see {paths.supervisor_log})")
+    return state_event("failed", f"the job may still run, but its watcher does not start (see {paths.supervisor_log})")
 
 
 def stop(paths: RunPaths, *, force: bool) -> None:
     """While the run is live only its Job goes. The watcher deletes the rest once the pods have checkpointed."""
-    if (launch := Launch.load(paths)) is None:
+    if (launch := Submission.load(paths)) is None:
         return
     unwatched = not fold(paths).ended and not runs.is_supervised(paths) and look(paths)
     ended = fold(paths).ended
@@ -138,7 +139,7 @@ def _refusals(env: dict[str, str]) -> Iterator[None]:
         raise UsageError(f"cannot start the job on Kubernetes: {reason}") from None
 
 
-def _create(launch: Launch, objects: list[manifests.Object]) -> None:
+def _create(launch: Submission, objects: list[manifests.Object]) -> None:
     try:
         launch.kubectl.create(objects)
     except KubectlError as error:
@@ -148,7 +149,3 @@ def _create(launch: Launch, objects: list[manifests.Object]) -> None:
             command = f"kubectl delete {','.join(launch.kinds)} {launch.name} --ignore-not-found"
             raise KubectlError(f"{error}\nSome of its objects may be left. Remove them with `{command}`.") from None
         raise
-
-
-def _failed(message: str) -> State:
-    return {"type": "state", "state": "failed", "message": message}

@@ -3,92 +3,64 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
-from typing import Any
+from contextlib import suppress
+from typing import Annotated, Any, Literal, TypeAlias
 
-from tflaunch.store.summary import ENDED, Event
+from pydantic import ConfigDict, Field, create_model
+
+from tflaunch.store.summary import ENDED
+from tflaunch.wire.events import Event, Log
 from tflaunch.wire.protocol import EVENT_MARK
 
 MARKER = EVENT_MARK.encode()
 
-Check = Callable[[Any], bool]
+_Count: Any = Annotated[int, Field(ge=0, lt=2**63)]
+_Number: Any = Annotated[float, Field(gt=-1e300, lt=1e300)]
+_Metrics: Any = dict[str, _Number | None]
 
 
-def _count(value: Any) -> bool:
-    return type(value) is int and 0 <= value < 2**63
+def _shape(required: dict[str, Any], **optional: Any) -> Any:
+    """Only what the journal's readers rely on, which is less than this version writes."""
+    fields: Any = {key: (kind, ... if key in required else None) for key, kind in (required | optional).items()}
+    return create_model("Shape", __config__=ConfigDict(strict=True), **fields)
 
 
-def _number(value: Any) -> bool:
-    return type(value) in (int, float) and abs(value) < 1e300
-
-
-def _text(value: Any) -> bool:
-    return isinstance(value, str)
-
-
-def _or_none(check: Check) -> Check:
-    return lambda value: value is None or check(value)
-
-
-def _one_of(*words: str) -> Check:
-    return lambda value: value in words
-
-
-def _list_of(check: Check) -> Check:
-    return lambda value: isinstance(value, list) and all(map(check, value))
-
-
-def _metrics(value: Any) -> bool:
-    return isinstance(value, dict) and all(map(_or_none(_number), value.values()))
-
-
-def _shape(required: dict[str, Check], **optional: Check) -> Check:
-    checks = {**required, **optional}
-    return lambda value: (
-        isinstance(value, dict)
-        and value.keys() >= required.keys()
-        and all(check(value[key]) for key, check in checks.items() if key in value)
-    )
-
-
-_MEASURES = dict.fromkeys(("step_time", "wait_time", "cpu", "memory"), _or_none(_number))
-_ROW = _shape({"rank": _count}, step=_count, **_MEASURES)
+_MEASURES = dict.fromkeys(("step_time", "wait_time", "cpu", "memory"), _Number | None)
+_Row: TypeAlias = _shape({"rank": _Count}, step=_Count, **_MEASURES)  # type: ignore[valid-type]
 _SHAPES = {
-    "log": _shape({"attempt": _count, "rank": _count}),
-    "attempt": _shape({"attempt": _count, "restart": lambda value: value in (0, 1), "hosts": _list_of(_text)}),
-    "state": _shape({"state": _one_of("starting", "running", "recovering", *ENDED)}, message=_text),
-    "worker": _shape({"rank": _count, "state": _text}, pid=_or_none(_count)),
+    "log": _shape({"attempt": _Count, "rank": _Count}),
+    "attempt": _shape({"attempt": _Count, "restart": bool | Literal[0, 1], "hosts": list[str]}),
+    "state": _shape({"state": Literal[("starting", "running", "recovering", *ENDED)]}),
+    "worker": _shape({"rank": _Count, "state": str}, pid=_Count | None),
     "progress": _shape(
-        {"workers": _list_of(_ROW)},
-        step=_count,
-        samples=_count,
-        training_time=_number,
-        metrics=_metrics,
-        **dict.fromkeys(("total_steps", "epoch", "epochs"), _or_none(_count)),
+        {"workers": list[_Row]},
+        step=_Count,
+        samples=_Count,
+        training_time=_Number,
+        metrics=_Metrics,
+        **dict.fromkeys(("total_steps", "epoch", "epochs"), _Count | None),
     ),
-    "epoch": _shape({"epoch": _count, "step": _count, "metrics": _metrics}, fit=_count),
-    "checkpoint": _shape({"step": _count}),
-    "resumed": _shape({"step": _count}),
-    "notice": _shape({"message": _text}, level=_text),
-    "file": _shape({"path": _text}),
-    "tracker": _shape({"name": _text, "id": _text}),
+    "epoch": _shape({"epoch": _Count, "step": _Count, "metrics": _Metrics}, fit=_Count),
+    "checkpoint": _shape({"step": _Count}),
+    "resumed": _shape({"step": _Count}),
+    "notice": _shape({"message": str}, level=str),
+    "file": _shape({"path": str}),
+    "tracker": _shape({"name": str, "id": str}),
     "failure": _shape(
-        {"attempt": _count, "rank": _or_none(_count), "host": _or_none(_text)}
-        | dict.fromkeys(("kind", "message", "detail"), _text)
+        {"attempt": _Count, "rank": _Count | None, "host": str | None, "kind": str, "message": str, "detail": str}
     ),
 }
-_ANY = _shape({"type": _one_of(*_SHAPES)}, time=_number, attempt=_count, message=_text, detail=_text)
+_ANY = _shape({"type": str}, time=_Number, attempt=_Count, message=str, detail=str)
 
 
-def parse(line: bytes) -> Event | None:
-    if not line.startswith(MARKER):
-        return None
-    try:
-        event = json.loads(line[len(MARKER) :], parse_constant=lambda _: None)
-    except (ValueError, RecursionError):
-        return None
-    is_valid = _ANY(event) and _SHAPES[event["type"]](event) and "self" not in event
-    return event if is_valid and ("training_time" in event or not event.get("samples")) else None
+def parse(line: bytes) -> Event | Log | None:
+    if line.startswith(MARKER):
+        with suppress(ValueError, KeyError, RecursionError):
+            event = json.loads(line[len(MARKER) :], parse_constant=lambda _: None)
+            _SHAPES[_ANY.model_validate(event).type].model_validate(event)
+            if "self" not in event and ("training_time" in event or not event.get("samples")):
+                return event
+    return None
 
 
 def is_echoed(event: Event) -> bool:

@@ -13,7 +13,7 @@ from tflaunch.store.paths import RunPaths
 
 
 @dataclass(frozen=True)
-class Launch:
+class Submission:
     kubectl: Kubectl
     number: int
     name: str  # of every object
@@ -23,7 +23,7 @@ class Launch:
     first_attempt: int  # the pods count from 0 again after `restart --fresh`, and the journal does not
 
     @classmethod
-    def load(cls, paths: RunPaths) -> Launch | None:
+    def load(cls, paths: RunPaths) -> Submission | None:
         remedy = f"Look for the run's Job with `kubectl get jobs -l {LABEL}`"
         return stored.load(paths.kubernetes_launch, cls, remedy) if paths.kubernetes_launch.exists() else None
 

@@ -12,9 +12,9 @@ from functools import lru_cache
 from pathlib import Path
 
 from tflaunch.backends.kubernetes import events
-from tflaunch.backends.kubernetes.launch import Launch
+from tflaunch.backends.kubernetes.launch import Submission
 from tflaunch.store.paths import RunPaths
-from tflaunch.store.summary import Event
+from tflaunch.wire.events import Event
 
 MAX_LINE = 2**22
 _STAMP = re.compile(rb"([0-9-]{10}T[0-9:]{8})(?:\.([0-9]{1,9}))?(Z|[+-][0-9:]{5}) ")
@@ -45,13 +45,13 @@ def log_path(paths: RunPaths, cursor: Cursor) -> Path:
     return paths.worker_log(cursor.attempt, cursor.rank)
 
 
-class Output:
+class PodOutput:
     """Takes the bytes of one `kubectl logs --timestamps`."""
 
     def __init__(
         self,
         paths: RunPaths,
-        launch: Launch,
+        launch: Submission,
         cursor: Cursor,
         on_event: Callable[[Event, Cursor], None],
         save: Callable[[], None],

@@ -9,15 +9,16 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 
 from tflaunch.backends.kubernetes import events
-from tflaunch.backends.kubernetes.launch import Launch
+from tflaunch.backends.kubernetes.launch import Submission
 from tflaunch.backends.kubernetes.output import Cursor
-from tflaunch.errors import Damaged
+from tflaunch.errors import DamagedFile
 from tflaunch.store import stored
 from tflaunch.store.files import write_atomically
 from tflaunch.store.journal import JournalWriter
 from tflaunch.store.paths import RunPaths
-from tflaunch.store.summary import ENDED, Event
+from tflaunch.store.summary import ENDED
 from tflaunch.supervisor.recorder import Recorder
+from tflaunch.wire.events import Event
 
 
 @dataclass
@@ -30,7 +31,7 @@ class Memory:
 
 
 class Relay:
-    def __init__(self, paths: RunPaths, launch: Launch) -> None:
+    def __init__(self, paths: RunPaths, launch: Submission) -> None:
         self._paths, self._launch, self._file = paths, launch, paths.internal / "kubernetes-watcher.json"
         self.secrets: list[str] = list(stored.env(paths).values())
         self._recorder = Recorder(JournalWriter(paths), self.secrets)
@@ -41,7 +42,7 @@ class Relay:
         self._domain = re.compile(rf"(?<=[0-9])\.{launch.name}(:[0-9]+)?")
 
     def _recall(self) -> Memory:
-        with suppress(OSError, Damaged):
+        with suppress(OSError, DamagedFile):
             if (memory := stored.load(self._file, Memory, "")).launch == self._launch.number:
                 return memory
         return Memory(self._launch.number)
@@ -60,29 +61,30 @@ class Relay:
                 write_atomically(self._file, data)
                 self._saved = data
 
-    def record(self, type: str, **fields: object) -> None:
-        self._recorder.record(type, fields)
+    def append(self, event: Event) -> None:
+        self._recorder.record(event["type"], {key: value for key, value in event.items() if key != "type"})
 
     def take(self, event: Event, cursor: Cursor) -> None:
         if cursor.rank != 0:
             return
-        type = event.pop("type")
-        if type in ("state", "attempt"):
-            ends = type == "state" and event["state"] in ENDED
-            self.memory.verdict = [event["state"], event.get("message", "")] if ends else None
-            if ends or (type == "state" and self.memory.stop is not None):
+        if event["type"] == "attempt":
+            self.memory.verdict = None
+        elif event["type"] == "state":
+            self.memory.verdict = [event["state"], event.get("message", "")] if event["state"] in ENDED else None
+            if self.memory.verdict or self.memory.stop is not None:
                 return
         if cursor.place <= self._relayed.get(cursor.pod, []):
             return
-        if any(rank >= len(self.summary.workers) for rank in events.ranks({"type": type, **event})):
+        if any(rank >= len(self.summary.workers) for rank in events.ranks(event)):
             return  # the cluster had discarded the line that began this attempt
-        event = json.loads(self._domain.sub("", json.dumps(event)))  # a pod's host name says all
-        if "attempt" in event:
-            event["attempt"] += self._launch.first_attempt
+        copy = json.loads(self._domain.sub("", json.dumps(event)))  # a pod's host name says all
+        if "attempt" in copy:
+            copy["attempt"] += self._launch.first_attempt
         # The pod's clock is not ours, and yet its time matters for what happened while nobody watched.
-        event["time"] = round(max(self.summary.updated, min(event.get("time", time.time()), time.time())), 3)
-        event.pop("origin", None)
-        self._recorder.record(type, {**event, "origin": [cursor.pod, *cursor.place]})
+        copy["time"] = round(max(self.summary.updated, min(copy.get("time", time.time()), time.time())), 3)
+        copy.pop("origin", None)
+        copy["origin"] = [cursor.pod, *cursor.place]  # last in the line, where `_last_origin` looks
+        self.append(copy)
 
     def close(self) -> None:
         self.save()

@@ -24,47 +24,21 @@ def _event_time(event: Object) -> str:
     return event.get("lastTimestamp") or event.get("eventTime") or ""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Pod:
     data: Object
 
-    @property
-    def name(self) -> str:
-        return self.data["metadata"]["name"]
-
-    @property
-    def uid(self) -> str:
-        return self.data["metadata"]["uid"]
-
-    @property
-    def created(self) -> str:
-        return self.data["metadata"]["creationTimestamp"]
-
-    @property
-    def rank(self) -> int:
-        return int(self.data["metadata"]["annotations"][INDEX])
-
-    @property
-    def leaving(self) -> bool:
-        return "deletionTimestamp" in self.data["metadata"]
-
-    @property
-    def ended(self) -> bool:
-        return self.data["status"].get("phase") in ("Succeeded", "Failed")
-
-    @property
-    def state(self) -> Object:
-        """Of the worker's container, and not of one that the cluster has added."""
-        statuses = self.data["status"].get("containerStatuses") or []
-        return next((one.get("state", {}) for one in statuses if one["name"] == CONTAINER), {})
-
-    @property
-    def has_output(self) -> bool:
-        return "running" in self.state or "terminated" in self.state
-
-    @property
-    def exit_code(self) -> int | None:
-        return self.state.get("terminated", {}).get("exitCode")
+    def __post_init__(self) -> None:
+        metadata, status = self.data["metadata"], self.data["status"]
+        self.name, self.uid, self.created = metadata["name"], metadata["uid"], metadata["creationTimestamp"]
+        self.rank = int(metadata["annotations"][INDEX])
+        self.leaving = "deletionTimestamp" in metadata
+        self.ended = status.get("phase") in ("Succeeded", "Failed")
+        # The state is that of the worker's container, and not of one that the cluster has added.
+        containers = status.get("containerStatuses") or []
+        self.state: Object = next((one.get("state", {}) for one in containers if one["name"] == CONTAINER), {})
+        self.has_output = "running" in self.state or "terminated" in self.state
+        self.exit_code: int | None = self.state.get("terminated", {}).get("exitCode")
 
     def loss(self) -> str | None:
         """Why the pod ended, unless the worker ended it with a verdict of its own."""

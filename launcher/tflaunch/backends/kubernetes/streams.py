@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from tflaunch.backends.kubernetes.kubectl import Kubectl, KubectlError
 from tflaunch.backends.kubernetes.manifests import CONTAINER
-from tflaunch.backends.kubernetes.output import Cursor, Output
+from tflaunch.backends.kubernetes.output import Cursor, PodOutput
 from tflaunch.backends.kubernetes.status import Pod
 
 # An evicted pod takes its log with it, so only following is sure to get its last lines. But each kubectl
@@ -30,7 +30,7 @@ LAST_TRIES = 3
 @dataclass
 class _Stream:
     process: subprocess.Popen[bytes]
-    output: Output
+    output: PodOutput
     uid: str
     follows: bool
     is_last: bool
@@ -52,7 +52,9 @@ class _Stream:
 class Streams:
     """At most one for each rank, so that a pod's events come before those of the pod that replaces it."""
 
-    def __init__(self, kubectl: Kubectl, cursors: dict[str, Cursor], make_output: Callable[[Cursor], Output]) -> None:
+    def __init__(
+        self, kubectl: Kubectl, cursors: dict[str, Cursor], make_output: Callable[[Cursor], PodOutput]
+    ) -> None:
         self._kubectl, self._cursors, self._make_output = kubectl, cursors, make_output
         self._open: dict[int, _Stream] = {}
         self._closed_at: dict[str, float] = {}

@@ -10,14 +10,16 @@ from contextlib import suppress
 from tflaunch import text
 from tflaunch.backends.kubernetes import events
 from tflaunch.backends.kubernetes.kubectl import KubectlError
-from tflaunch.backends.kubernetes.launch import Launch
+from tflaunch.backends.kubernetes.launch import Submission
 from tflaunch.backends.kubernetes.manifests import FINAL_EXITS, GRACE, Object
-from tflaunch.backends.kubernetes.output import Output
+from tflaunch.backends.kubernetes.output import PodOutput
 from tflaunch.backends.kubernetes.relay import Relay
 from tflaunch.backends.kubernetes.status import Pod, Status
 from tflaunch.backends.kubernetes.streams import Streams
 from tflaunch.store import runs
 from tflaunch.store.paths import RunPaths
+from tflaunch.store.supervision import state_event
+from tflaunch.wire.events import Failure
 
 TICK = 0.1
 FASTEST_POLL = 0.5
@@ -33,13 +35,13 @@ ABANDONED = "the cluster could not be reached, so the job may still run. Repeat 
 
 class Watcher:
     def __init__(self, paths: RunPaths) -> None:
-        launch = Launch.load(paths)
+        launch = Submission.load(paths)
         assert launch
         self.paths, self.launch = paths, launch
         self.relay = relay = Relay(paths, launch)
         self.memory, self.summary = relay.memory, relay.summary
         self.streams = Streams(
-            launch.kubectl, self.memory.cursors, lambda cursor: Output(paths, launch, cursor, relay.take, relay.save)
+            launch.kubectl, self.memory.cursors, lambda cursor: PodOutput(paths, launch, cursor, relay.take, relay.save)
         )
         self.status: Status | None = None  # None while the cluster does not answer
         self.outcome: tuple[str, str] | None = None
@@ -53,7 +55,7 @@ class Watcher:
                 self._catch_up()
             # Whoever started this watcher waits for this event, and then shows the journal as it is.
             if not (takeover and self._finish()):
-                self.relay.record("supervisor", pid=os.getpid(), fresh=fresh, takeover=takeover)
+                self.relay.append({"type": "supervisor", "pid": os.getpid(), "fresh": fresh, "takeover": takeover})
                 while not self._finish():
                     self._turn()
         finally:
@@ -132,7 +134,7 @@ class Watcher:
             return
         message = self.status.obstacle(self.launch.workers, self._warnings) or ""
         if text.mask(message, self.relay.secrets) != self.summary.message:
-            self.relay.record("state", state="recovering" if state == "running" else state, message=message)
+            self.relay.append(state_event("recovering" if state == "running" else state, message))
 
     def _warnings(self, uid: str) -> list[Object]:
         with suppress(KubectlError):
@@ -159,7 +161,7 @@ class Watcher:
         """End the run once the Job's fate is known, its pods have ended and their output is in."""
         status = self.status
         if self.outage and self.memory.force:
-            self.relay.record("state", state="stopped", message=ABANDONED)
+            self.relay.append(state_event("stopped", ABANDONED))
             return True
         if not status or (status.job and not self.outcome):
             return False
@@ -172,7 +174,7 @@ class Watcher:
             self._notice(f"{', '.join(lingering)} did not end in time. Its node may be down")
         state, message = self._conclude(status)
         cleaned = self._clean_up()
-        self.relay.record("state", state=state, message=message)
+        self.relay.append(state_event(state, message))
         if not cleaned:
             self._clean_up()  # for a `down` that came too early to see the end
         return True
@@ -193,15 +195,16 @@ class Watcher:
         ending = pod.state["terminated"]
         lines = ending.get("message", "").splitlines()
         began = self.memory.cursors[pod.uid].attempt is not None
-        self.relay.record(
-            "failure",
-            attempt=self.summary.attempt,
-            rank=pod.rank,
-            host=f"{self.launch.name}-{pod.rank}",
-            kind="oom" if ending.get("reason") == "OOMKilled" else "killed" if began else "startup",
-            message=pod.loss() or f"pod {pod.name} failed",
-            detail="\n".join(line for line in lines if not line.startswith(events.MARKER.decode())),
-        )
+        failure: Failure = {
+            "type": "failure",
+            "attempt": self.summary.attempt,
+            "rank": pod.rank,
+            "host": f"{self.launch.name}-{pod.rank}",
+            "kind": "oom" if ending.get("reason") == "OOMKilled" else "killed" if began else "startup",
+            "message": pod.loss() or f"pod {pod.name} failed",
+            "detail": "\n".join(line for line in lines if not line.startswith(events.MARKER.decode())),
+        }
+        self.relay.append(failure)
 
     def _clean_up(self) -> bool:
         self._take_requests()
@@ -214,4 +217,4 @@ class Watcher:
         return True
 
     def _notice(self, message: str) -> None:
-        self.relay.record("notice", message=message, level="warning")
+        self.relay.append({"type": "notice", "message": message, "level": "warning"})

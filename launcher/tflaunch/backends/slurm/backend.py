@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from tflaunch.backends.slurm import batch, jobs
-from tflaunch.backends.slurm.jobs import Job
+from tflaunch.backends.slurm.jobs import JobRecord
 from tflaunch.config.run import RunConfig
 from tflaunch.errors import UsageError
 from tflaunch.store import runs
 from tflaunch.store.files import write_atomically
 from tflaunch.store.journal import JournalWriter, fold
 from tflaunch.store.paths import RunPaths
+from tflaunch.store.supervision import state_event
 from tflaunch.transports.slurm import call
 from tflaunch.wire.events import State
 
@@ -44,7 +45,7 @@ def submit(paths: RunPaths, config: RunConfig, env: dict[str, str], lock: int, *
     except UsageError as error:
         raise UsageError(f"Slurm refused the job:\n{error}" if "sbatch:" in str(error) else str(error)) from None
     journal = JournalWriter(paths)
-    Job(job_id, journal.summary.next_attempt).save(paths)
+    JobRecord(job_id, journal.summary.next_attempt).save(paths)
     journal.write("supervisor", pid=None, fresh=fresh)
     journal.write("job", id=job_id)
     journal.close()
@@ -56,45 +57,33 @@ def has_job(paths: RunPaths) -> bool:
 
 def look(paths: RunPaths) -> State | None:
     if not has_job(paths):
-        return {
-            "type": "state",
-            "state": "failed",
-            "message": "tflaunch was killed while it submitted the job. See `squeue`",
-        }
-    job = Job.of(paths)
+        return state_event("failed", "tflaunch was killed while it submitted the job. See `squeue`")
+    job = JobRecord.of(paths)
     seen = _seen(paths, job)
     state, name = seen["JobState"], f"Slurm job {job.id}"
     if "error" in seen:
-        return {"type": "state", "state": "starting", "message": f"the state of {name} is not known: {seen['error']}"}
+        return state_event("starting", f"the state of {name} is not known: {seen['error']}")
     if state in jobs.HOLDING:
         return None
     if state in jobs.WAITING:
         if runs.wants_stop(paths):  # asked for while the job was on its way back to the queue
             stop(paths, force=False)
         reason = seen["Reason"].replace("_", " ")
-        return {
-            "type": "state",
-            "state": "starting",
-            "message": f"{name} waits in the queue" + f": {reason}" * (reason != "None"),
-        }
+        return state_event("starting", f"{name} waits in the queue" + f": {reason}" * (reason != "None"))
     if state == "CANCELLED":
-        return {"type": "state", "state": "stopped", "message": f"{name} was cancelled"}
+        return state_event("stopped", f"{name} was cancelled")
     summary = fold(paths)
     if state == jobs.GONE and not summary.workers:
-        return {
-            "type": "state",
-            "state": "stopped",
-            "message": f"{name} left the queue without training, as after scancel",
-        }
+        return state_event("stopped", f"{name} left the queue without training, as after scancel")
     message = f"{name} has ended" + f" as {state}" * (state != jobs.GONE) + f" (see {paths.supervisor_log})"
     if summary.supervisor_pid is None:
         message += ". The nodes must see TFLAUNCH_HOME, the project and tflaunch's Python under the same paths"
-    return {"type": "state", "state": "failed", "message": message}
+    return state_event("failed", message)
 
 
 def stop(paths: RunPaths, *, force: bool) -> None:
     """A job that runs takes the request itself, and checkpoints first."""
-    if has_job(paths) and jobs.ask(paths, job := Job.of(paths))["JobState"] in jobs.WAITING:
+    if has_job(paths) and jobs.ask(paths, job := JobRecord.of(paths))["JobState"] in jobs.WAITING:
         call("scancel", job.id)
         _cache(paths).unlink(missing_ok=True)
 
@@ -103,7 +92,7 @@ def _cache(paths: RunPaths) -> Path:
     return paths.internal / "job-seen.json"
 
 
-def _seen(paths: RunPaths, job: Job) -> dict[str, str]:
+def _seen(paths: RunPaths, job: JobRecord) -> dict[str, str]:
     now = time.time()
     last: dict[str, Any] = {"id": None, "facts": {}}
     with suppress(OSError, ValueError, TypeError):

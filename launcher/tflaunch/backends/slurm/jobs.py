@@ -20,20 +20,23 @@ HOLDING = ("RUNNING", "CONFIGURING", "COMPLETING", "SUSPENDED", "STOPPED", "SIGN
 
 
 @dataclass
-class Job:
+class JobRecord:
     id: str
     launch: int  # the attempt at which it was submitted. Every allocation runs the code as that attempt read it.
     barren: int = 0  # allocations in a row that ran out of time before a new checkpoint
 
     @classmethod
-    def of(cls, paths: RunPaths) -> Job:
+    def of(cls, paths: RunPaths) -> JobRecord:
         return stored.load(paths.slurm_job, cls, "Delete it once `squeue` no longer shows the run's job", FORMAT)
 
     def save(self, paths: RunPaths) -> None:
         write_atomically(paths.slurm_job, json.dumps({"format": FORMAT, **asdict(self)}).encode())
 
 
-def ask(paths: RunPaths, job: Job) -> dict[str, str]:
+Job = JobRecord  # TEMPORARY: use JobRecord
+
+
+def ask(paths: RunPaths, job: JobRecord) -> dict[str, str]:
     try:
         said = call("scontrol", "--oneliner", "show", "job", job.id)
     except UsageError as error:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tflaunch.ui.report import scales
 from tflaunch.ui.report.markup import Content, Markup, legend, note, shorten, swatch, tag
-from tflaunch.ui.report.scales import Scale
+from tflaunch.ui.report.scales import Ruler
 from tflaunch.ui.report.series import Point
 
 WIDTH, HEIGHT = 520, 240
@@ -18,7 +18,7 @@ MAX_DOTS = 30
 
 
 @dataclass
-class Line:
+class Curve:
     label: str
     colour: str
     points: list[Point]
@@ -30,7 +30,7 @@ def figure(title: str, *content: Content) -> Markup:
     return tag("figure", tag("figcaption", shorten(title, 120)), content)
 
 
-def chart(title: str, lines: Sequence[Line], x_title: str, *, unit: str = "", keyed: bool = True) -> Markup | None:
+def chart(title: str, lines: Sequence[Curve], x_title: str, *, unit: str = "", keyed: bool = True) -> Markup | None:
     """A quantity with a unit is drawn from zero."""
     lines = [line for line in lines if line.points]
     if not lines:
@@ -65,11 +65,11 @@ def chart(title: str, lines: Sequence[Line], x_title: str, *, unit: str = "", ke
     return figure(title, picture, key, note("× marks NaN or infinity.") if len(ys) < len(xs) else None)
 
 
-def x_labels(x: Scale, y: float) -> list[Markup]:
+def x_labels(x: Ruler, y: float) -> list[Markup]:
     return [tag("text.x", label, x=x.place(value), y=y) for value, label in x.ticks]
 
 
-def _curve(line: Line, x: Scale, y: Scale) -> Markup:
+def _curve(line: Curve, x: Ruler, y: Ruler) -> Markup:
     # "h0" gives a point that stands alone a length, without which it would not be drawn.
     path = "".join(
         "M" + " ".join(f"{x.place(at):.1f},{y.place(value):.1f}" for at, value in piece) + "h0"
@@ -92,7 +92,7 @@ def _curve(line: Line, x: Scale, y: Scale) -> Markup:
     )
 
 
-def _pieces(line: Line) -> Iterator[list[tuple[float, float]]]:
+def _pieces(line: Curve) -> Iterator[list[tuple[float, float]]]:
     piece: list[tuple[float, float]] = []
     for at, value in line.points:
         if piece and (value is None or bisect_left(line.breaks, at) != bisect_left(line.breaks, piece[-1][0])):

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tflaunch.ui.report.charts import Line, chart
+from tflaunch.ui.report.charts import Curve, chart
 from tflaunch.ui.report.history import History
 from tflaunch.ui.report.markup import Content, legend, note, swatch, tag
-from tflaunch.ui.report.subjects import Run, colour
+from tflaunch.ui.report.subjects import Subject, colour
 
 MAX_CHARTS = 24
 MAX_FITS = 20  # more than this is `fit` called in a loop, whose epochs belong together
 
 
-def metrics(runs: Sequence[Run]) -> Content:
+def metrics(runs: Sequence[Subject]) -> Content:
     by_epoch = list(dict.fromkeys(name for run in runs for name in run.history.by_epoch))
     by_step = [
         name
@@ -42,13 +42,13 @@ def metrics(runs: Sequence[Run]) -> Content:
     ]
 
 
-def _lines(runs: Sequence[Run], axis: str, names: list[str]) -> list[Line]:
+def _lines(runs: Sequence[Subject], axis: str, names: list[str]) -> list[Curve]:
     lines = []
     for run in runs:
         curves = run.history.by_epoch if axis == "epoch" else run.history.by_step
         for index, name in enumerate(name for name in names if name in curves):
             label, shade = (name, colour(index)) if len(runs) == 1 else (run.label, run.colour)
-            lines.append(Line(label, shade, curves[name].points, index > 0, _breaks(run.history, axis)))
+            lines.append(Curve(label, shade, curves[name].points, index > 0, _breaks(run.history, axis)))
     return lines
 
 

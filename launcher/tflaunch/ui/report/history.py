@@ -7,16 +7,19 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tflaunch.store.summary import ENDED, Event
+from tflaunch.store.summary import ENDED
 from tflaunch.ui.report.load import Load
 from tflaunch.ui.report.series import Series
+from tflaunch.wire.events import Epoch, Event, Failure
 
 MAX_METRICS = 48
 MAX_MARKS = 120
 
 
 @dataclass
-class Attempt:
+class Span:
+    """One attempt on the timeline."""
+
     number: int
     workers: int
     start: float
@@ -34,8 +37,8 @@ class History:
 
     clock: float = 0.0
     was_reset: bool = False
-    attempts: list[Attempt] = field(default_factory=list)
-    failures: list[tuple[float, Event]] = field(default_factory=list)
+    attempts: list[Span] = field(default_factory=list)
+    failures: list[tuple[float, Failure]] = field(default_factory=list)
     checkpoints: list[tuple[float, int]] = field(default_factory=list)  # thinned
     checkpoint_count: int = 0
     notices: dict[str, None] = field(default_factory=dict)
@@ -55,8 +58,33 @@ class History:
         self._updated = event["time"]
         if self.attempts and not self.attempts[-1].outcome:
             self.attempts[-1].end = self.clock
-        if handler := getattr(self, "_on_" + event["type"], None):
-            handler(event)
+        match event["type"]:
+            case "supervisor":
+                self._end_attempt("supervisor lost")
+            case "attempt":
+                self._end_attempt("resized")
+                self.attempts.append(Span(event["attempt"], len(event["hosts"]), self.clock, self.clock))
+                self.load.begin(event["hosts"])
+            case "state" if event["state"] in ENDED:
+                self._end_attempt(event["state"])
+            case "failure" if event.keys() >= {"attempt", "kind", "message", "detail"}:  # or it is damaged
+                self.failures.append((self.clock, event))
+                self._end_attempt("failed")
+            case "notice":
+                self.notices[event["message"]] = None
+            case "resumed":
+                self.attempts[-1].last_step = event["step"]
+                if self.attempts[-1].stepping_since is None:
+                    self.attempts[-1].first_step = event["step"]
+            case "checkpoint":
+                self._note_checkpoint(event["step"])
+            case "progress":
+                self.attempts[-1].training_time = event.get("training_time") or self.attempts[-1].training_time
+                self.load.note(self.clock, event["workers"])
+                if self._reach(event.get("step", 0)):
+                    self._plot(self.by_step, event["step"], event.get("metrics", {}))
+            case "epoch" if event["fit"] >= 0:  # or it is inside another's callback
+                self._note_epoch(event)
 
     @property
     def training_time(self) -> float:
@@ -72,49 +100,15 @@ class History:
         if self.attempts and not self.attempts[-1].outcome:
             self.attempts[-1].outcome = outcome
 
-    def _on_supervisor(self, event: Event) -> None:
-        self._end_attempt("supervisor lost")
-
-    def _on_attempt(self, event: Event) -> None:
-        self._end_attempt("resized")
-        self.attempts.append(Attempt(event["attempt"], len(event["hosts"]), self.clock, self.clock))
-        self.load.begin(event["hosts"])
-
-    def _on_state(self, event: Event) -> None:
-        if event["state"] in ENDED:
-            self._end_attempt(event["state"])
-
-    def _on_failure(self, event: Event) -> None:
-        self.failures.append((self.clock, {key: event[key] for key in ("attempt", "kind", "message", "detail")}))
-        self._end_attempt("failed")
-
-    def _on_notice(self, event: Event) -> None:
-        self.notices[event["message"]] = None
-
-    def _on_resumed(self, event: Event) -> None:
-        attempt = self.attempts[-1]
-        attempt.last_step = event["step"]
-        if attempt.stepping_since is None:
-            attempt.first_step = event["step"]
-
-    def _on_checkpoint(self, event: Event) -> None:
+    def _note_checkpoint(self, step: int) -> None:
         if self.checkpoint_count % self._mark_stride == 0:
-            self.checkpoints.append((self.clock, event["step"]))
+            self.checkpoints.append((self.clock, step))
         self.checkpoint_count += 1
         if len(self.checkpoints) > MAX_MARKS:
             self.checkpoints, self._mark_stride = self.checkpoints[::2], self._mark_stride * 2
 
-    def _on_progress(self, event: Event) -> None:
-        attempt = self.attempts[-1]
-        self.load.note(self.clock, event["workers"])
-        attempt.training_time = event.get("training_time") or attempt.training_time
-        if self._reach(event.get("step", 0)):
-            self._plot(self.by_step, event["step"], event.get("metrics", {}))
-
-    def _on_epoch(self, event: Event) -> None:
+    def _note_epoch(self, event: Epoch) -> None:
         fit = event["fit"]
-        if fit < 0:  # inside another's callback
-            return
         self._reach(event["step"])
         if fit not in self.fit_starts:
             self.fit_starts[fit], self._epoch_shifts[fit] = self._epoch, self._epoch[0] + 1 - event["epoch"]

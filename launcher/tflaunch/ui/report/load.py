@@ -5,15 +5,17 @@ from __future__ import annotations
 import statistics
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import Literal
 
-from tflaunch.store.summary import Event
 from tflaunch.ui.report.series import Series
+from tflaunch.wire.events import WorkerRow
 
 OWN_CURVES = 8  # a larger run gets curves of the mean and the highest
 STRAGGLER_RATIO = 1.25
 STRAGGLER_SHARE = 0.1  # of a step
 STRAGGLER_SECONDS = 0.001
-RESOURCES = ("cpu", "memory")
+Resource = Literal["cpu", "memory"]
+RESOURCES: tuple[Resource, ...] = ("cpu", "memory")
 
 
 @dataclass(slots=True)
@@ -45,7 +47,7 @@ class WorkerLoad:
         step = self.step_time.value
         return None if step is None else max(0.0, step - (self.wait_time.value or 0.0))
 
-    def note(self, row: Event) -> None:
+    def note(self, row: WorkerRow) -> None:
         self.cpu.add(row.get("cpu"), 1)
         self.peak_memory = max(self.peak_memory, row.get("memory") or 0)
         if row.get("step_time"):
@@ -60,7 +62,7 @@ class Load:
     def __init__(self) -> None:
         self._groups: dict[tuple[str, ...], list[WorkerLoad]] = {}  # by placement, the latest last
         self._current: list[WorkerLoad] = []
-        self._latest: dict[str, dict[int, float]] = {}
+        self._latest: dict[Resource, dict[int, float]] = {}
         self._curves: dict[str, dict[int | str, Series]] = {resource: defaultdict(Series) for resource in RESOURCES}
 
     def begin(self, hosts: list[str]) -> None:
@@ -72,20 +74,20 @@ class Load:
         for worker in self._current:
             worker.step = None
 
-    def note(self, clock: float, rows: list[Event]) -> None:
+    def note(self, clock: float, rows: list[WorkerRow]) -> None:
         rows = [row for row in rows if row.get("memory") != 0]  # 0 is a process that has exited
         for row in rows:
             self._current[row["rank"]].note(row)
         for resource, latest in self._latest.items():
-            readings = {row["rank"]: row[resource] for row in rows if row.get(resource) is not None}
+            readings = {row["rank"]: value for row in rows if (value := row.get(resource)) is not None}
             if not readings:
                 continue
             latest.update(readings)
             curves = self._curves[resource]
             curves["mean"].add(clock, sum(latest.values()) / len(latest))
             curves["highest"].add(clock, max(latest.values()))
-            for rank, value in readings.items() if len(self._current) <= OWN_CURVES else ():
-                curves[rank].add(clock, value)
+            for rank, reading in readings.items() if len(self._current) <= OWN_CURVES else ():
+                curves[rank].add(clock, reading)
 
     @property
     def workers(self) -> list[WorkerLoad]:

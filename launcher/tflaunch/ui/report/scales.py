@@ -17,7 +17,7 @@ _INTERVALS = 5
 
 
 @dataclass
-class Scale:
+class Ruler:
     low: float
     high: float
     start: float  # in the picture
@@ -28,7 +28,7 @@ class Scale:
         return self.start + (value - self.low) / (self.high - self.low) * (self.end - self.start)
 
 
-def fit(low: float, high: float, span: tuple[float, float], unit: str = "", *, widen: bool = False) -> Scale:
+def fit(low: float, high: float, span: tuple[float, float], unit: str = "", *, widen: bool = False) -> Ruler:
     """With `widen`, both ends move out to a mark."""
     if high - low <= max(abs(low), abs(high)) * 1e-6 or high - low < 1e-300:
         margin = 1.0 if unit or abs(high) < 1e-290 else abs(high) / 10
@@ -41,4 +41,4 @@ def fit(low: float, high: float, span: tuple[float, float], unit: str = "", *, w
     if widen:
         low, high = math.floor(low / step) * step, math.ceil(high / step) * step
     marks = range(math.ceil(low / step - 1e-6), math.floor(high / step + 1e-6) + 1)
-    return Scale(low, high, *span, [(mark * step, f"{mark * step / divisor:.8g}{suffix}") for mark in marks])
+    return Ruler(low, high, *span, [(mark * step, f"{mark * step / divisor:.8g}{suffix}") for mark in marks])

@@ -26,7 +26,7 @@ def colour(index: int) -> str:
 
 
 @dataclass
-class Run:
+class Subject:
     paths: RunPaths
     summary: Summary
     index: int
@@ -52,7 +52,7 @@ class Run:
 @dataclass
 class Selection:
     names: list[str]
-    runs: list[Run]
+    runs: list[Subject]
     sweeps: list[results.Results]
 
 
@@ -68,6 +68,6 @@ def select(names: Sequence[str]) -> Selection:
         else:
             found.setdefault(runs.find(name, (sweep.name for sweep in record.all_sweeps())), "")
     chosen = [
-        Run(paths, following.summarize(paths), index, label) for index, (paths, label) in enumerate(found.items())
+        Subject(paths, following.summarize(paths), index, label) for index, (paths, label) in enumerate(found.items())
     ]
     return Selection(names, chosen, sweeps)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from tflaunch.text import duration, plural
 from tflaunch.ui.report import scales
 from tflaunch.ui.report.charts import x_labels
-from tflaunch.ui.report.history import Attempt, History
+from tflaunch.ui.report.history import History, Span
 from tflaunch.ui.report.markup import Content, Markup, badge, bar, legend, note, shorten, swatch, table, tag
-from tflaunch.ui.report.scales import Scale
-from tflaunch.ui.report.subjects import Run
+from tflaunch.ui.report.scales import Ruler
+from tflaunch.ui.report.subjects import Subject
 
 WIDTH, HEIGHT, MARGIN = 1080, 92, 22
 MAX_DRAWN = 200
@@ -17,7 +17,7 @@ MAX_MESSAGE = 2000
 SHARES = {"training": "training", "other": "validation, callbacks and the script", "startup": "start-up and recovery"}
 
 
-def timeline(run: Run) -> Content:
+def timeline(run: Subject) -> Content:
     history = run.history
     if not history.attempts and not history.failures:
         return note("No attempt has begun.")
@@ -54,7 +54,7 @@ def timeline(run: Run) -> Content:
     return [tag("div.scrolls", picture), legend(key), _attempts(run, counted), _failures(history)]
 
 
-def _span(attempt: Attempt, x: Scale, counted: bool) -> Markup:
+def _span(attempt: Span, x: Ruler, counted: bool) -> Markup:
     """Where no step is ever counted, as under --raw, the end of the start-up is not known."""
     since = attempt.start if not counted else attempt.end if attempt.stepping_since is None else attempt.stepping_since
     start, middle, end = x.place(attempt.start), x.place(since), x.place(attempt.end)
@@ -67,7 +67,7 @@ def _span(attempt: Attempt, x: Scale, counted: bool) -> Markup:
     )
 
 
-def _attempts(run: Run, counted: bool) -> Content:
+def _attempts(run: Subject, counted: bool) -> Content:
     attempts = run.history.attempts
     rows: list[list[Content]] = [
         [

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tflaunch.text import duration, size
-from tflaunch.ui.report.charts import Line, chart
+from tflaunch.ui.report.charts import Curve, chart
 from tflaunch.ui.report.history import History
 from tflaunch.ui.report.load import Load, WorkerLoad
 from tflaunch.ui.report.markup import Content, badge, bar, legend, note, swatch, table, tag
@@ -65,7 +65,7 @@ def resources(history: History) -> Content:
     for resource, title, unit in [("cpu", "CPU, where 100% is one core", "percent"), ("memory", "Memory", "bytes")]:
         curves = history.load.curves(resource).items()
         lines = [
-            Line(label, colour(index), series.points, breaks=restarts) for index, (label, series) in enumerate(curves)
+            Curve(label, colour(index), series.points, breaks=restarts) for index, (label, series) in enumerate(curves)
         ]
         charts.append(chart(title, lines, "time", unit=unit))
     return tag("div.charts", charts) if any(charts) else note("No sample of CPU or memory has been taken.")
