@@ -5,16 +5,17 @@ import json
 import pytest
 import yaml
 
+from command_line import call
 from tflaunch.backends.kubernetes import events
-from tflaunch.backends.kubernetes.launch import Launch
-from tflaunch.backends.kubernetes.output import Cursor, Output
+from tflaunch.backends.kubernetes.launch import Submission
+from tflaunch.backends.kubernetes.output import Cursor, PodOutput
 from tflaunch.backends.kubernetes.relay import Relay
 from tflaunch.backends.kubernetes.status import Status
 from tflaunch.config.load import load_spec
 from tflaunch.errors import UsageError
 from tflaunch.store.paths import RunPaths
 
-LAUNCH = Launch(None, 0, "job", [], workers=1, generation=1, first_attempt=5)
+LAUNCH = Submission(None, 0, "job", [], workers=1, generation=1, first_attempt=5)
 SPEC = "kubernetes: {image: train, volume_claim: ckpt}\n"
 
 
@@ -51,7 +52,7 @@ def test_a_bad_value_is_refused_with_its_line(tmp_path, setting, problem):
 def test_what_cannot_be_launched_leaves_no_run(lab, spec, options, problem):
     lab.env["PATH"] = str(lab.project)
     lab.write("cluster.yaml", spec)
-    assert problem in lab.run("up", *options, lab.write("a.py", "pass"), code=2)
+    assert problem in call(lab, "up", *options, lab.write("a.py", "pass"), code=2)
     assert not list(lab.home.glob("runs/*"))
 
 
@@ -66,7 +67,7 @@ def test_every_option_reaches_the_pods(lab):
         "--checkpoint-every=100steps",
     ]
     switches = ["--raw", "--no-guard", "--no-gradient-check", "--local-batchnorm", "--allow-untested-keras"]
-    printed = lab.run("up", "--dry-run", "--hang-timeout=2m", *values, *switches, lab.write("a.py", "pass"))
+    printed = call(lab, "up", "--dry-run", "--hang-timeout=2m", *values, *switches, lab.write("a.py", "pass"))
     (container,) = list(yaml.safe_load_all(printed))[-1]["spec"]["template"]["spec"]["containers"]
     derived = ["--hang-timeout=120s", "--checkpoint-keep=7", "--checkpoint-dir=/mnt/$$a/a-1-00000000/checkpoints"]
     assert set(container["args"]) >= {*values, *switches, *derived, "--secret-env=HOME"}
@@ -96,6 +97,11 @@ def test_a_bad_event_is_only_output(body):
     assert events.parse(events.MARKER + body.encode()) is None
 
 
+def test_an_event_may_hold_odd_bytes_and_figures_that_are_not_finite():
+    body = '{"type": "epoch", "epoch": 1, "step": 2, "metrics": {"\\udcff": NaN, "b": -1}, "message": "\\udcff"}'
+    assert events.parse(events.MARKER + body.encode())["metrics"] == {"\udcff": None, "b": -1}
+
+
 def test_a_watcher_killed_at_any_byte_loses_and_doubles_nothing(tmp_path):
     def event(type, **fields):
         return "tflaunch-event " + json.dumps({"type": type, **fields})
@@ -116,7 +122,9 @@ def test_a_watcher_killed_at_any_byte_loses_and_doubles_nothing(tmp_path):
 
     def watch(paths, data):
         relay = Relay(paths, LAUNCH)
-        output = Output(paths, LAUNCH, relay.memory.cursors.setdefault("uid", Cursor("pod", 0)), relay.take, relay.save)
+        output = PodOutput(
+            paths, LAUNCH, relay.memory.cursors.setdefault("uid", Cursor("pod", 0)), relay.take, relay.save
+        )
         output.feed(data)
         return relay, output
 

@@ -117,6 +117,7 @@ SAVED_FORMS = {
     "tabs that are no indent": FULL.replace("workers: 4", "workers:\t4\t# four\n\t\n\t# note"),
     "document markers": f"---\n{FULL}...\n---\n",
     "anchor": FULL.replace("  workers: 2", "  workers: &two 2").replace("min_workers: 2", "min_workers: *two"),
+    "anchor named twice": re.sub(r"(?<!_)workers: ", r"\g<0>&n ", FULL).replace("min_workers: 2", "min_workers: *n"),
     "empty sections": FULL + "slurm:\nkubernetes: {}\n",
 }
 

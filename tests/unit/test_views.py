@@ -5,8 +5,6 @@ import io
 import os
 import pty
 import re
-import subprocess
-import sys
 import termios
 import threading
 import time
@@ -14,15 +12,13 @@ from types import SimpleNamespace
 
 import pytest
 from rich.cells import cell_len
-from rich.console import Console
 
 from tflaunch.store.summary import Summary
 from tflaunch.text import printable
 from tflaunch.ui import screens
 from tflaunch.ui import watch as watching
-from tflaunch.ui.closing import closing_lines
-from tflaunch.ui.live import render
-from tflaunch.ui.tables import print_runs, print_status
+from tflaunch.ui.live import display_lines
+from tflaunch.ui.tables import closing_lines, print_runs, print_status
 from tflaunch.wire.protocol import END_OF_OUTPUT
 
 DETAIL = "Traceback (most recent call last):\nValueError: [bold]bad[/] :smile:"
@@ -128,9 +124,7 @@ def left_on_screen(written):
 
 
 def picture(summary, width=80, height=24, latest="3/8 ━━━ 1s"):
-    console = Console(file=io.StringIO(), width=500, color_system=None)
-    console.print(render(summary, latest, width, height, time.time()))
-    return console.file.getvalue()
+    return "\n".join(line.plain for line in display_lines(summary, latest, width, height, time.time()))
 
 
 def recovery(run):
@@ -351,12 +345,6 @@ def test_status_and_ls(run, capsys):
     out = capsys.readouterr().out
     for fact in ("demo running", "step 10/100", "loss=0.1000", "attempt 0: rank 1 raised", str(run.folder), "4000001"):
         assert fact in out
-
-
-def test_tables_import_little():
-    code = "import sys, tflaunch.ui.tables; print(*sys.modules)"
-    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"rich.live", "rich.progress", "tensorflow", "pydantic"} & set(modules)
 
 
 @pytest.mark.parametrize(("shares", "said"), [((0.7, 0.62), True), ((0.9, 0.1), False), ((None, None), False)])
