@@ -4,8 +4,6 @@ To add one, write a module that fits `Backend`, list it here, and give it a sect
 `external` is not listed, as nothing is submitted to it: another system starts each `tflaunch worker`.
 """
 
-from __future__ import annotations
-
 import json
 from contextlib import suppress
 from typing import Protocol

@@ -1,7 +1,5 @@
 """The commands. Each imports what it needs when it runs, so that `--help` and `status` start fast."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Annotated
 

@@ -1,7 +1,5 @@
 """`verify` and `doctor`."""
 
-from __future__ import annotations
-
 import functools
 import json
 import signal

@@ -1,7 +1,5 @@
 """`attach`, `wait`, `down` and `scale`."""
 
-from __future__ import annotations
-
 from typing import Annotated
 
 import typer

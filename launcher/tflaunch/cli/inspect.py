@@ -1,7 +1,5 @@
 """`status`, `ls` and `logs`."""
 
-from __future__ import annotations
-
 import json
 import sys
 from typing import Annotated

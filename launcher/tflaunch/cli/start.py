@@ -1,7 +1,5 @@
 """`up`, `restart` and `worker`."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import replace
 from typing import Annotated

@@ -1,7 +1,5 @@
 """Watching a run from a terminal, and what signals then mean."""
 
-from __future__ import annotations
-
 import signal
 from typing import NoReturn
 

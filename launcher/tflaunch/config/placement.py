@@ -1,7 +1,5 @@
 """Which worker runs where, with what share of its host, and under which TF_CONFIG."""
 
-from __future__ import annotations
-
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """Asking remote hosts to remove old runs."""
 
-from __future__ import annotations
-
 import tempfile
 import time
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Reading a run from outside, waiting for it, and stopping it."""
 
-from __future__ import annotations
-
 import signal
 import time
 from collections.abc import Callable, Iterator

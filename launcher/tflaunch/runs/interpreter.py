@@ -1,7 +1,5 @@
 """Choosing the local workers' Python, and checking the script before any of them starts."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import subprocess

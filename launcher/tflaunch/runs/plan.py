@@ -1,7 +1,5 @@
 """What `--dry-run` prints."""
 
-from __future__ import annotations
-
 import os
 import shlex
 

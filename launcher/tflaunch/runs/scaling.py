@@ -1,7 +1,5 @@
 """Changing a live run's size."""
 
-from __future__ import annotations
-
 import os
 
 from tflaunch import text

@@ -1,7 +1,5 @@
 """Merging flags, the spec and defaults into a run's settings. A flag beats the spec, and the spec beats a default."""
 
-from __future__ import annotations
-
 import os
 import secrets
 import shutil

@@ -1,7 +1,5 @@
 """Starting a run, or continuing one, under a detached supervisor."""
 
-from __future__ import annotations
-
 import json
 import os
 import secrets

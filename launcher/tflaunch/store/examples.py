@@ -1,7 +1,5 @@
 """The files that `tflaunch init` gives out."""
 
-from __future__ import annotations
-
 import shutil
 from collections.abc import Iterator
 from pathlib import Path

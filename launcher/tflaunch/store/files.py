@@ -1,7 +1,5 @@
 """File operations that hold under a kill or a race."""
 
-from __future__ import annotations
-
 import errno
 import fcntl
 import os

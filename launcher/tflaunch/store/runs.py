@@ -1,7 +1,5 @@
 """Making, finding and addressing the runs under TFLAUNCH_HOME."""
 
-from __future__ import annotations
-
 import difflib
 import itertools
 import json

@@ -1,7 +1,5 @@
 """Dataclasses that are stored as JSON, such as a run's settings. A damaged file is an error that names it."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import is_dataclass
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Becoming a run's supervisor: taking its lock, beginning its journal, and detaching from the terminal."""
 
-from __future__ import annotations
-
 import os
 import subprocess
 import sys

@@ -1,7 +1,5 @@
 """A sweep's results as JSON and as CSV."""
 
-from __future__ import annotations
-
 import csv
 import io
 import json

@@ -1,7 +1,5 @@
 """What a sweep varies, and the settings that this gives each point."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import re

@@ -1,7 +1,5 @@
 """From a command to a sweep: the one that it continues, or a new one. Unlike results are never mixed."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

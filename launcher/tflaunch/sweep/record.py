@@ -1,7 +1,5 @@
 """What is stored of a sweep. How far it has come is not: each point's own run knows that."""
 
-from __future__ import annotations
-
 import json
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace

@@ -1,7 +1,5 @@
 """What a sweep's points have measured, read from their runs, and how they compare."""
 
-from __future__ import annotations
-
 import math
 import os
 import re

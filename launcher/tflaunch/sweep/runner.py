@@ -1,7 +1,5 @@
 """Running a sweep's points one after another, each from where it stands."""
 
-from __future__ import annotations
-
 import shutil
 import signal
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Telling whether a script, or a module of its own that it imports, has been edited."""
 
-from __future__ import annotations
-
 import ast
 import hashlib
 import os

@@ -1,7 +1,5 @@
 """What `doctor` prints."""
 
-from __future__ import annotations
-
 from tflaunch import text
 from tflaunch.doctor.checks import Check
 from tflaunch.ui.printer import Printer

@@ -1,7 +1,5 @@
 """Copying workers' logs to standard output."""
 
-from __future__ import annotations
-
 import sys
 import time
 from pathlib import Path

@@ -1,7 +1,5 @@
 """What `sweep` prints."""
 
-from __future__ import annotations
-
 import shlex
 import sys
 import time

@@ -1,7 +1,5 @@
 """What `verify` prints."""
 
-from __future__ import annotations
-
 from tflaunch import text
 from tflaunch.ui.printer import Printer
 from tflaunch.verify.verdict import Verdict

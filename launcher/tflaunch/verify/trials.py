@@ -1,7 +1,5 @@
 """Running the script for a few steps, in a scratch folder, and reading what it recorded."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any

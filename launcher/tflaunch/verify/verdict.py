@@ -5,8 +5,6 @@ difference than the bound is held against the model's own floor: one process aga
 few units in the last place at each step.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field
 

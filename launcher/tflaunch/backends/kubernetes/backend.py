@@ -1,7 +1,5 @@
 """What the commands call for a run on Kubernetes."""
 
-from __future__ import annotations
-
 import base64
 import json
 import os

@@ -1,7 +1,5 @@
 """Reading the events in a pod's output. The pod may run another version, and a bad event must not spoil the journal."""
 
-from __future__ import annotations
-
 import json
 from contextlib import suppress
 from typing import Annotated, Any, Literal, TypeAlias

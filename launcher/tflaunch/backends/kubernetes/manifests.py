@@ -1,7 +1,5 @@
 """The objects of one launch of a run."""
 
-from __future__ import annotations
-
 import json
 import posixpath
 import re

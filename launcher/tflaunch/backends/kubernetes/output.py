@@ -1,7 +1,5 @@
 """One pod's output, split into events and log files, with each line taken once however often it is fetched."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Callable

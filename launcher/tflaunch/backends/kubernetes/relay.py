@@ -1,7 +1,5 @@
 """Copying rank 0's events into the local journal, and what a watcher must remember for the one after it."""
 
-from __future__ import annotations
-
 import json
 import re
 import time

@@ -1,7 +1,5 @@
 """The `kubectl logs` processes that fetch the pods' output."""
 
-from __future__ import annotations
-
 import os
 import select
 import subprocess

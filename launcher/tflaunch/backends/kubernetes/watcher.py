@@ -1,7 +1,5 @@
 """Plays the supervisor's part for a Job: it keeps the local journal and logs, and carries out a stop."""
 
-from __future__ import annotations
-
 import math
 import os
 import time

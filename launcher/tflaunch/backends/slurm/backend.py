@@ -1,7 +1,5 @@
 """The login node's side. Nothing runs here: the job's supervisor writes the journal, and Slurm is asked in between."""
 
-from __future__ import annotations
-
 import json
 import tempfile
 import time

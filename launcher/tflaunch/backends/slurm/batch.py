@@ -1,7 +1,5 @@
 """The script that `sbatch` gets."""
 
-from __future__ import annotations
-
 import math
 import re
 import shlex

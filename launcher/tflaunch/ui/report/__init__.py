@@ -1,7 +1,5 @@
 """`tflaunch report`: one HTML page that needs no network and no script."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Line charts in SVG."""
 
-from __future__ import annotations
-
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

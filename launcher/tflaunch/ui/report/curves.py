@@ -1,7 +1,5 @@
 """The metrics of one run, or of several over each other."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from tflaunch.ui.report.charts import Curve, chart

@@ -1,7 +1,5 @@
 """The fold of a journal that keeps how a run went, where `Summary` keeps how it stands."""
 
-from __future__ import annotations
-
 import json
 from contextlib import suppress
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """What each worker's steps took and what it used, and which workers hold up the rest."""
 
-from __future__ import annotations
-
 import statistics
 from collections import defaultdict
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Building HTML and SVG. Every plain string is escaped, so a user's text can only ever be text."""
 
-from __future__ import annotations
-
 import html
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """An axis: where a value lies, and which round values to mark."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """The runs and sweeps that a report is about."""
 
-from __future__ import annotations
-
 import colorsys
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """A run's attempts, failures and checkpoints, and where its time went."""
 
-from __future__ import annotations
-
 from tflaunch.text import duration, plural
 from tflaunch.ui.report import scales
 from tflaunch.ui.report.charts import x_labels

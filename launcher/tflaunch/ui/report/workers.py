@@ -1,7 +1,5 @@
 """Each worker's step time, CPU and memory."""
 
-from __future__ import annotations
-
 from tflaunch.text import duration, size
 from tflaunch.ui.report.charts import Curve, chart
 from tflaunch.ui.report.history import History
