@@ -87,7 +87,7 @@ def test_events_that_wait_for_room_are_seen_at_once_and_counted_once(mount, tmp_
         if attempt == 100:
             assert reader.unwritten
             filler.unlink()
-        writer.write("attempt", attempt=attempt, restart=True, hosts=["a"])
+        writer.append({"type": "attempt", "attempt": attempt, "restart": True, "hosts": ["a"]})
         reader.read()
         assert (reader.summary.attempt, reader.summary.restarts) == (attempt, attempt + 1)
     writer.close()

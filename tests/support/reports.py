@@ -24,7 +24,7 @@ class Journal:
 
     def add(self, type, after=0, **fields):
         self.now += after
-        self.writer.write(type, time=self.now, **fields)
+        self.writer.append({"type": type, "time": self.now, **fields})
 
     def attempt(self, workers=2, after=0, host="localhost"):
         self.add("attempt", after, attempt=self.attempts, restart=self.attempts > 0, hosts=[host] * workers)

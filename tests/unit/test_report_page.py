@@ -9,7 +9,7 @@ from reports import Journal, Page, report, rows
 from tflaunch.store.files import locked
 from tflaunch.store.journal import JournalWriter
 from tflaunch.ui.report.series import MAX_POINTS, Series
-from tflaunch.wire.protocol import encode
+from tflaunch.wire.channel import encode
 
 
 def test_a_recovery_shows_in_the_timeline_and_replayed_epochs_once(lab):

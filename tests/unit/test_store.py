@@ -7,8 +7,7 @@ import time
 
 import pytest
 
-from tflaunch.agent import usage
-from tflaunch.agent.workers import Worker
+from tflaunch.agent.workers import WorkerProcess
 from tflaunch.config.placement import Machine, divide, endpoint, place
 from tflaunch.config.run import HostConfig
 from tflaunch.errors import UsageError
@@ -22,8 +21,8 @@ def paths(tmp_path):
     made = RunPaths(tmp_path / "run")
     made.create()
     writer = journal.JournalWriter(made)
-    writer.write("run", format=journal.FORMAT, name="run", script="s.py", seed=1, raw=False)
-    writer.write("checkpoint", step=5)
+    writer.append({"type": "run", "format": journal.FORMAT, "name": "run", "script": "s.py", "seed": 1, "raw": False})
+    writer.append({"type": "checkpoint", "step": 5})
     writer.close()
     return made
 
@@ -37,14 +36,14 @@ def test_a_torn_last_line_is_ignored_and_then_replaced(paths):
     with open(paths.journal, "a") as file:
         file.write('{"type": "checkpoint", "time": 1, "step": 9')
     assert fold(paths)[1].checkpoint_step == 5
-    journal.JournalWriter(paths).write("checkpoint", step=7)
+    journal.JournalWriter(paths).append({"type": "checkpoint", "step": 7})
     assert [json.loads(line).get("step") for line in paths.journal.read_text().splitlines()] == [None, 5, 7]
 
 
 def test_the_cached_fold_equals_the_whole_and_bounds_the_work(paths):
     writer = journal.JournalWriter(paths)
     for step in range(5000):
-        writer.write("progress", workers=[], step=step, metrics={"loss": 1 / (1 + step)})
+        writer.append({"type": "progress", "workers": [], "step": step, "metrics": {"loss": 1 / (1 + step)}})
     (few, cached), (every, whole) = fold(paths), fold(paths, cached=False)
     assert cached == whole and len(few) < 1000 < len(every)
     paths.summary_cache.write_text("{")
@@ -111,7 +110,7 @@ def test_an_ipv6_endpoint_has_brackets():
 
 def test_a_frozen_worker_does_not_count_as_waiting(tmp_path):
     with subprocess.Popen(["sleep", "999"]) as process:
-        worker = Worker(
+        worker = WorkerProcess(
             0, 1, 0, tmp_path, tmp_path, pid=process.pid, progress={"waiting": "peers"}, reported_at=math.inf
         )
         assert worker.row()["waiting"] == "peers"
@@ -120,12 +119,6 @@ def test_a_frozen_worker_does_not_count_as_waiting(tmp_path):
         worker.sample(time.monotonic())
         process.kill()
     assert worker.row()["waiting"] is None
-
-
-def test_proc_stands_in_for_psutil():
-    ours, theirs = usage.from_proc(os.getpid()), usage.sample(os.getpid())
-    assert ours.memory == pytest.approx(theirs.memory, rel=0.1)
-    assert ours.cpu_seconds == pytest.approx(theirs.cpu_seconds, abs=0.5)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 
 from tflaunch.store.tail import CHUNK, MAX_BACKLOG, MAX_LINE
 from tflaunch.ui.chief import MAX_HELD, ChiefOutput
-from tflaunch.wire.protocol import END_OF_OUTPUT
+from tflaunch.wire.messages import END_OF_OUTPUT
 
 TRACEBACK = "Traceback (most recent call last):"
 NOISE = """\

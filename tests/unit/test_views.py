@@ -19,7 +19,7 @@ from tflaunch.ui import screens
 from tflaunch.ui import watch as watching
 from tflaunch.ui.live import display_lines
 from tflaunch.ui.tables import closing_lines, print_runs, print_status
-from tflaunch.wire.protocol import END_OF_OUTPUT
+from tflaunch.wire.messages import END_OF_OUTPUT
 
 DETAIL = "Traceback (most recent call last):\nValueError: [bold]bad[/] :smile:"
 HOSTILE = "[/x]:smile:\x1b[2J"

@@ -14,7 +14,7 @@ from tflaunch import text
 from tflaunch.cli import options
 from tflaunch.config.values import MAX_WORKERS
 from tflaunch.runs.flags import Cluster, Flags, Python
-from tflaunch.wire.protocol import ALLREDUCE_PROGRAM
+from tflaunch.wire.settings import ALLREDUCE_PROGRAM
 
 _NOT_FOR_TRIALS = ("cores", "name", "max_restarts", "min_workers", "hang_timeout", "checkpoint_every", "raw")
 

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tflaunch.wire.protocol import Training
+from tflaunch.wire.settings import Training
 
 FORMAT = 1
 LOCALHOST = "localhost"
@@ -86,8 +86,3 @@ class RunConfig:
 
     def to_json(self) -> bytes:
         return json.dumps({"format": FORMAT, **asdict(self)}, indent=1).encode()
-
-    @classmethod
-    def from_json(cls, text: bytes) -> RunConfig:  # TEMPORARY: use tflaunch.store.stored.config
-        data = {key: value for key, value in json.loads(text).items() if key != "format"}
-        return __import__("tflaunch.store.stored", fromlist=["_"])._build(data, cls)

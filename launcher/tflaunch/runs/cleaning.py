@@ -12,12 +12,12 @@ from tflaunch.store import runs, stored
 from tflaunch.transports import ssh
 from tflaunch.transports.link import Link, Loss
 from tflaunch.wire.channel import Poller
-from tflaunch.wire.protocol import Message
+from tflaunch.wire.messages import CleanReply, HostFault
 
 TIMEOUT = 600.0
 
 
-def clean_runs(name: str | None, cluster: Path | None, *, everything: bool) -> dict[str, Message | Loss]:
+def clean_runs(name: str | None, cluster: Path | None, *, everything: bool) -> dict[str, CleanReply | Loss]:
     """Remove one run from its hosts, or all runs from the spec's. Live runs are spared."""
     live = [stored.config(paths).run_id for paths in runs.all_runs() if runs.is_supervised(paths)]
     if name:
@@ -35,12 +35,12 @@ def clean(
     only: str | None = None,
     spare: Sequence[str] = (),
     everything: bool = False,
-) -> dict[str, Message | Loss]:
+) -> dict[str, CleanReply | Loss]:
     """What each remote host removed, or why it could not be asked."""
     poller, links = Poller(), {}
-    results: dict[str, Message | Loss] = {}
+    results: dict[str, CleanReply | Loss] = {}
 
-    def hear(name: str, message: Message) -> None:
+    def hear(name: str, message: CleanReply | HostFault) -> None:
         results.setdefault(name, message if message["type"] == "cleaned" else Loss(message["reason"]))
 
     def lose(name: str, loss: Loss) -> None:

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from tflaunch.backends import registry
 from tflaunch.errors import DamagedFile, RunDeleted
@@ -57,7 +56,7 @@ class RunFollower:
                 found.add((path, path.stat().st_ino))
         return found
 
-    def _read(self, deadline: float | None = None) -> list[Any]:  # TEMPORARY: list[Event]
+    def _read(self, deadline: float | None = None) -> list[Event]:
         events, name, deadline = [], self.paths.root.name, deadline or time.monotonic() + RECAP_TIME
         with suppress(FileNotFoundError):
             events = self._reader.read()

@@ -35,11 +35,11 @@ def describe(config: RunConfig, env: dict[str, str]) -> str:
     if backend := registry.named(config.scheduler):
         return backend.describe(config, env)
     here = machine.inspect({**os.environ, **env})
-    seats = launches.seat(config, hosts_by_rank(config, here), _machines(config, here))
+    workers = launches.assign(config, hosts_by_rank(config, here), _machines(config, here))
     first_port = config.ports[0] if config.ports else FIRST_SHOWN_PORT
-    endpoints = [placement.endpoint(_address(config, seat.host), first_port + seat.index) for seat in seats]
+    endpoints = [placement.endpoint(_address(config, worker.host), first_port + worker.index) for worker in workers]
     lines = [
-        f"{runs.likely_name(config)}: {text.plural(len(seats), 'worker')} in {config.project}",
+        f"{runs.likely_name(config)}: {text.plural(len(workers), 'worker')} in {config.project}",
         "Nothing is started. The ports are examples: free ones are chosen at the start.",
     ]
     if config.has_remote_hosts:
@@ -49,15 +49,15 @@ def describe(config: RunConfig, env: dict[str, str]) -> str:
             f"No host was contacted, so their GPUs and addresses are not known. Each gets {text.plural(len(files), 'file')} ({size})."
         )
     lines += [f"{host.name} is a spare." for host in config.hosts if host.spare]
-    for seat in seats:
-        device = "no GPU" if seat.share.gpu is None else f"GPU {seat.share.gpu}"
+    for worker in workers:
+        device = "no GPU" if worker.share.gpu is None else f"GPU {worker.share.gpu}"
         lines += [
             "",
-            f"rank {seat.rank} on {seat.host.name}"
-            + f": {text.plural(seat.share.threads, 'core')}, {device}" * seat.host.is_local,
-            f"  {shlex.join([seat.host.python, config.script, *config.args])}",
-            f"  TF_CONFIG={placement.tf_config(endpoints, seat.rank)}",
-            *([] if seat.share.gpu is None else [f"  CUDA_VISIBLE_DEVICES={seat.share.gpu}"]),
+            f"rank {worker.rank} on {worker.host.name}"
+            + f": {text.plural(worker.share.threads, 'core')}, {device}" * worker.host.is_local,
+            f"  {shlex.join([worker.host.python, config.script, *config.args])}",
+            f"  TF_CONFIG={placement.tf_config(endpoints, worker.rank)}",
+            *([] if worker.share.gpu is None else [f"  CUDA_VISIBLE_DEVICES={worker.share.gpu}"]),
             *(f"  {key}=***" for key in env),
         ]
     return text.printable("\n".join(lines) + "\n")

@@ -21,7 +21,7 @@ from tflaunch.runs.flags import Flags
 from tflaunch.store import stored
 from tflaunch.store.paths import RunPaths
 from tflaunch.transports import shipment, slurm
-from tflaunch.wire.protocol import ALLREDUCE_PROGRAM, INPUT_MODES, Training
+from tflaunch.wire.settings import ALLREDUCE_PROGRAM, INPUT_MODES, Training
 
 T = TypeVar("T")
 

@@ -16,7 +16,7 @@ from tflaunch.store import checkpoints, journal, ownership, runs, stored
 from tflaunch.store.files import write_atomically
 from tflaunch.store.paths import RunPaths
 from tflaunch.store.supervision import already_running, begin_journal, detach, header, supervisor_lock
-from tflaunch.wire.protocol import encode
+from tflaunch.wire.channel import encode
 
 
 def start(config: RunConfig, env: dict[str, str], folder: Path | None = None) -> RunPaths:
@@ -31,7 +31,7 @@ def start(config: RunConfig, env: dict[str, str], folder: Path | None = None) ->
                     # No claim can be made from here, so the hosts get a name that no other run has.
                     config.checkpoint_dir = str(Path(str(config.checkpoint_dir)).with_name(config.run_id))
                 write_atomically(paths.env, json.dumps(env).encode())
-                write_atomically(paths.journal, encode({**header(config)}))
+                write_atomically(paths.journal, encode(header(config)))
                 write_atomically(paths.config, config.to_json())
             _hand_over(paths, config, env, lock, fresh=False)
     except UsageError:

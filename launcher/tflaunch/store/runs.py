@@ -17,8 +17,8 @@ from tflaunch.config.values import check_path
 from tflaunch.errors import UsageError, cannot, value_of
 from tflaunch.store.files import is_at, is_held, write_atomically
 from tflaunch.store.paths import RunPaths
+from tflaunch.wire.channel import encode
 from tflaunch.wire.events import UserRequest
-from tflaunch.wire.protocol import encode
 
 LEAVING_TIME = 5.0
 DELETED = "its folder, or its journal, was deleted or moved"
@@ -128,7 +128,7 @@ def wait_for_processes(paths: RunPaths) -> None:
 
 def request(paths: RunPaths, message: UserRequest) -> None:
     """Leave a request for the supervisor. A file needs no port, and also works across a shared file system."""
-    write_atomically(paths.requests / f"{time.time_ns()}-{os.getpid()}.json", encode({**message}))
+    write_atomically(paths.requests / f"{time.time_ns()}-{os.getpid()}.json", encode(message))
 
 
 def request_stop(paths: RunPaths, *, force: bool) -> None:
@@ -162,7 +162,7 @@ def wants_stop(paths: RunPaths) -> bool:
     return any(message["type"] == "stop" for message in _requests(paths, take=False))
 
 
-def take_requests(paths: RunPaths) -> list[Any]:  # TEMPORARY: list[UserRequest]
+def take_requests(paths: RunPaths) -> list[UserRequest]:
     return _requests(paths, take=True)
 
 
@@ -176,10 +176,6 @@ def no_remains(paths: RunPaths) -> Iterator[None]:
         if not is_at(paths.root, folder) and not paths.supervisor_lock.exists():  # or it is a new run's
             shutil.rmtree(paths.root, ignore_errors=True)
         os.close(folder)
-
-
-def wait_or_stop(paths: RunPaths) -> Any:  # TEMPORARY: use tflaunch.runs.following
-    return __import__("tflaunch.runs.following", fromlist=["_"]).wait_or_stop(paths)
 
 
 def summarize(paths: RunPaths) -> Any:  # TEMPORARY: use tflaunch.runs.following

@@ -80,8 +80,8 @@ def begin_journal(paths: RunPaths, config: RunConfig) -> None:
     """Give the journal what it lacks, if it is new or damaged. An attempt's number must never be used twice."""
     writer = journal.JournalWriter(paths)
     if not writer.summary.name:
-        writer.write(**header(config))
+        writer.append(header(config))
     last = max((attempt for attempt, _ in paths.worker_logs()), default=-1)
     if last >= writer.summary.next_attempt:
-        writer.write("attempt", attempt=last, restart=False, hosts=[])
+        writer.append({"type": "attempt", "attempt": last, "restart": False, "hosts": []})
     writer.close()

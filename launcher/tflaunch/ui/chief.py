@@ -8,7 +8,7 @@ from tflaunch.store.paths import RunPaths
 from tflaunch.store.tail import CHUNK, MAX_BACKLOG, Tail
 from tflaunch.text import plural, size
 from tflaunch.ui.noise import NoiseFilter
-from tflaunch.wire.protocol import END_OF_OUTPUT
+from tflaunch.wire.messages import END_OF_OUTPUT
 
 RECENT_LINES = 10
 MAX_HELD = 1000  # lines

@@ -7,8 +7,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 from pydantic import ConfigDict, Field, create_model
 
 from tflaunch.store.summary import ENDED
-from tflaunch.wire.events import Event, Log
-from tflaunch.wire.protocol import EVENT_MARK
+from tflaunch.wire.events import EVENT_MARK, Event, Log
 
 MARKER = EVENT_MARK.encode()
 

@@ -32,8 +32,8 @@ class Relay:
     def __init__(self, paths: RunPaths, launch: Submission) -> None:
         self._paths, self._launch, self._file = paths, launch, paths.internal / "kubernetes-watcher.json"
         self.secrets: list[str] = list(stored.env(paths).values())
-        self._recorder = Recorder(JournalWriter(paths), self.secrets)
-        self.journal = self._recorder.journal
+        self.journal = JournalWriter(paths)
+        self.append = Recorder(self.journal, self.secrets).append
         self.summary = self.journal.summary
         self.memory, self._saved = self._recall(), b""
         self._relayed = self._last_origin()
@@ -58,9 +58,6 @@ class Relay:
             with suppress(OSError):
                 write_atomically(self._file, data)
                 self._saved = data
-
-    def append(self, event: Event) -> None:
-        self._recorder.record(event["type"], {key: value for key, value in event.items() if key != "type"})
 
     def take(self, event: Event, cursor: Cursor) -> None:
         if cursor.rank != 0:

@@ -44,8 +44,8 @@ def submit(paths: RunPaths, config: RunConfig, env: dict[str, str], lock: int, *
         raise UsageError(f"Slurm refused the job:\n{error}" if "sbatch:" in str(error) else str(error)) from None
     journal = JournalWriter(paths)
     JobRecord(job_id, journal.summary.next_attempt).save(paths)
-    journal.write("supervisor", pid=None, fresh=fresh)
-    journal.write("job", id=job_id)
+    journal.append({"type": "supervisor", "pid": None, "fresh": fresh})
+    journal.append({"type": "job", "id": job_id})
     journal.close()
 
 

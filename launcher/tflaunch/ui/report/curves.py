@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from tflaunch.ui.report.charts import Curve, chart
 from tflaunch.ui.report.history import History
 from tflaunch.ui.report.markup import Content, legend, note, swatch, tag
-from tflaunch.ui.report.subjects import Subject, colour
+from tflaunch.ui.report.subjects import ReportedRun, colour
 
 MAX_CHARTS = 24
 MAX_FITS = 20  # more than this is `fit` called in a loop, whose epochs belong together
 
 
-def metrics(runs: Sequence[Subject]) -> Content:
+def metrics(runs: Sequence[ReportedRun]) -> Content:
     by_epoch = list(dict.fromkeys(name for run in runs for name in run.history.by_epoch))
     by_step = [
         name
@@ -40,7 +40,7 @@ def metrics(runs: Sequence[Subject]) -> Content:
     ]
 
 
-def _lines(runs: Sequence[Subject], axis: str, names: list[str]) -> list[Curve]:
+def _lines(runs: Sequence[ReportedRun], axis: str, names: list[str]) -> list[Curve]:
     lines = []
     for run in runs:
         curves = run.history.by_epoch if axis == "epoch" else run.history.by_step

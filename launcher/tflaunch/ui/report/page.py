@@ -12,7 +12,7 @@ from tflaunch.text import duration, plural
 from tflaunch.ui import describe, sweeps
 from tflaunch.ui.report import curves, timeline, workers
 from tflaunch.ui.report.markup import Content, Markup, badge, bar, legend, note, shorten, swatch, table, tag
-from tflaunch.ui.report.subjects import Selection, Subject
+from tflaunch.ui.report.subjects import ReportedRun, Selection
 
 MAX_RUNS = 48
 MAX_NOTICES = 20
@@ -45,7 +45,7 @@ def _section(title: str, *content: Content) -> Markup:
     return tag("section", tag("h2", title), content)
 
 
-def _run(run: Subject, *, alone: bool) -> Content:
+def _run(run: ReportedRun, *, alone: bool) -> Content:
     summary, history = run.summary, run.history
     facts = {
         "time": duration(history.clock),
@@ -83,11 +83,11 @@ def _tiles(kind: str, facts: dict[str, str]) -> Markup | None:
     return tag(f"dl.{kind}", tiles) if tiles else None
 
 
-def _link(run: Subject) -> Content:
+def _link(run: ReportedRun) -> Content:
     return [swatch(run.colour), tag("a", run.name, href=f"#run-{run.index}")]
 
 
-def _several(runs: Sequence[Subject]) -> Content:
+def _several(runs: Sequence[ReportedRun]) -> Content:
     if not runs:
         return note("No point has started.")
     longest = max(run.history.clock for run in runs)
@@ -118,7 +118,7 @@ def _several(runs: Sequence[Subject]) -> Content:
     return [_section("Runs", table("runs", header, rows), key), _section("Metrics", curves.metrics(runs)), details]
 
 
-def _sweep(outcome: Results, runs: Sequence[Subject]) -> Markup:
+def _sweep(outcome: Results, runs: Sequence[ReportedRun]) -> Markup:
     header, cells = sweeps.table(outcome)
     comparison, drawn = outcome.compare(), {run.name: run for run in runs}
     speedups = comparison.speedups if comparison else {}

@@ -24,7 +24,7 @@ def colour(index: int) -> str:
 
 
 @dataclass
-class Subject:
+class ReportedRun:
     paths: RunPaths
     summary: Summary
     index: int
@@ -50,7 +50,7 @@ class Subject:
 @dataclass
 class Selection:
     names: list[str]
-    runs: list[Subject]
+    runs: list[ReportedRun]
     sweeps: list[results.Results]
 
 
@@ -66,6 +66,7 @@ def select(names: Sequence[str]) -> Selection:
         else:
             found.setdefault(runs.find(name, (sweep.name for sweep in record.all_sweeps())), "")
     chosen = [
-        Subject(paths, following.summarize(paths), index, label) for index, (paths, label) in enumerate(found.items())
+        ReportedRun(paths, following.summarize(paths), index, label)
+        for index, (paths, label) in enumerate(found.items())
     ]
     return Selection(names, chosen, sweeps)

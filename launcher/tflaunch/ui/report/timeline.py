@@ -6,7 +6,7 @@ from tflaunch.ui.report.charts import x_labels
 from tflaunch.ui.report.history import History, Span
 from tflaunch.ui.report.markup import Content, Markup, badge, bar, legend, note, shorten, swatch, table, tag
 from tflaunch.ui.report.scales import Ruler
-from tflaunch.ui.report.subjects import Subject
+from tflaunch.ui.report.subjects import ReportedRun
 
 WIDTH, HEIGHT, MARGIN = 1080, 92, 22
 MAX_DRAWN = 200
@@ -15,7 +15,7 @@ MAX_MESSAGE = 2000
 SHARES = {"training": "training", "other": "validation, callbacks and the script", "startup": "start-up and recovery"}
 
 
-def timeline(run: Subject) -> Content:
+def timeline(run: ReportedRun) -> Content:
     history = run.history
     if not history.attempts and not history.failures:
         return note("No attempt has begun.")
@@ -65,7 +65,7 @@ def _span(attempt: Span, x: Ruler, counted: bool) -> Markup:
     )
 
 
-def _attempts(run: Subject, counted: bool) -> Content:
+def _attempts(run: ReportedRun, counted: bool) -> Content:
     attempts = run.history.attempts
     rows: list[list[Content]] = [
         [
