@@ -149,7 +149,7 @@ class Feed:
                 self._ahead.append(error)
 
     def _dispose(self) -> None:
-        """Drop the iterator in a thread. That can wait for its autotuner to wake, for up to as long as the pass took."""
+        """Drop the iterator in a thread. That can wait for its autotuner to wake, up to as long as the pass took."""
         spent, self._iterator = [self._iterator], None
         if not self.source.is_arrays and not sys.is_finalizing():
             with suppress(RuntimeError):
