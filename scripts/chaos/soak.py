@@ -22,8 +22,8 @@ from typing import Any
 import psutil
 from hosts import Hosts, available
 
+from tflaunch.runs.following import summarize
 from tflaunch.store.paths import RunPaths
-from tflaunch.store.runs import summarize
 from tflaunch.store.summary import Summary
 
 Fault = dict[str, Any]

@@ -69,6 +69,7 @@ def test_an_outage_of_the_controller_costs_no_step_and_no_restart(lab, hosts, un
     assert_same(lab, hosts, undisturbed)
 
 
+@pytest.mark.thorough
 def test_a_local_chiefs_checkpoints_are_copied_out_unless_the_folder_is_shared(lab, hosts, tmp_path):
     script = lab.script(
         """

@@ -71,6 +71,7 @@ def test_every_worker_has_the_single_process_answer(runner, case, workers):
         assert outcome.whole_output.count(UNCUT_WARNINGS[case]) == 1
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("case", ["lookups_in_a_transformer"])
 def test_the_check_catches_a_shared_lookup_that_is_not_corrected(runner, lab, case):
     off = ("--env", "TFLAUNCH_DISABLE_CORRECTIONS=lookups")

@@ -69,6 +69,7 @@ def test_a_script_that_skips_finished_items_gives_each_its_own_weights(lab):
     assert lab.status()["restarts"] == 3 and lab.gap() < 1e-5
 
 
+@pytest.mark.thorough
 def test_restart_trains_again_on_a_changed_file_and_not_for_an_edit_elsewhere(lab):
     source = """
         rows = tf.data.experimental.CsvDataset("data.csv", [0.0, 0.0]).map(lambda x, y: ([x], [y])).batch(4)

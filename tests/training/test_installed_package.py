@@ -12,6 +12,7 @@ from lab import ROOT, thorough
 
 @pytest.mark.parametrize("source", ["wheel", thorough("git")])
 def test_an_installed_package_runs_its_example(lab, tmp_path, source):
+    lab.env.pop("PYTHONPATH", None)
     if source == "wheel":
         subprocess.run(
             [sys.executable, "-m", "build", "--outdir", tmp_path / "dist", ROOT], check=True, capture_output=True

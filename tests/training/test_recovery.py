@@ -133,6 +133,7 @@ def test_ctrl_c_loses_no_step_and_another_size_continues(lab, undisturbed):
     assert_same(lab, undisturbed, ranks=[0], tolerance=1e-5)
 
 
+@pytest.mark.thorough
 def test_scale_loses_no_step(lab, undisturbed):
     watcher = hold(lab, "--name", "grow", "--checkpoint-every", "1h")
     lab.finish(stop_held(lab, lambda: lab.start("scale", "grow", "--workers", 3)))

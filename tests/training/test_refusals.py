@@ -72,7 +72,7 @@ REFUSED = {
     ),
     "version": ("keras.__version__ = '3.99.0'; net().fit(X, Y)", "exception", "--allow-untested-keras"),
 }
-FURTHER = ("order", "length", "mixed rows", "pairs")
+FURTHER = ("order", "length", "batch sum", "mixed rows", "pairs")
 
 
 @pytest.mark.parametrize("case", [thorough(name) if name in FURTHER else name for name in REFUSED])

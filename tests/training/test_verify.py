@@ -25,6 +25,7 @@ CNN = """
 """
 
 
+@pytest.mark.thorough
 def test_a_sound_cnn_passes_at_its_own_floor_and_no_file_is_touched(lab):
     for name in ("out/model.keras", "out/log.csv"):
         lab.write(name, "precious")

@@ -1,6 +1,7 @@
 """Each workload on real data: on two workers of which one is killed, and under `verify`.
 
 To save time, three of them must reach their accuracy floor from only a part of the training data.
+The default run has at least one of these tests for each workload.
 """
 
 import csv
