@@ -11,9 +11,9 @@ from pathlib import Path
 
 from rich.console import Console
 
-from tflaunch.cli.watching import wait_until
+from tflaunch.runs.following import wait
 from tflaunch.store import runs
-from tflaunch.ui.live import render
+from tflaunch.ui.live import display_lines
 
 ROOT = Path(__file__).parents[1]
 # Rich's own template loads a font from the web.
@@ -34,10 +34,10 @@ with tempfile.TemporaryDirectory() as home:
     command = [sys.executable, "-m", "tflaunch"]
     subprocess.run([*command, "up", "--detach", "--workers", "2", "workloads/ionosphere.py"], cwd=ROOT, check=True)
     paths = runs.find(None)
-    os.kill(wait_until(paths, lambda summary: summary.step > 250).workers[1].pid, signal.SIGKILL)
-    summary = wait_until(paths, lambda summary: summary.step > 600)
+    os.kill(wait(paths, lambda summary: summary.step > 250).workers[1].pid, signal.SIGKILL)
+    summary = wait(paths, lambda summary: summary.step > 600)
     latest = [line for line in paths.worker_log(summary.attempt, 0).read_text().splitlines() if "loss" in line][-1]
     console = Console(record=True, width=80, file=io.StringIO(), force_terminal=True)
-    console.print(render(summary, latest, 80, 24, time.time()))
+    console.print(*display_lines(summary, latest, 80, 24, time.time()), sep="\n")
     subprocess.run([*command, "down"], check=True)
 (ROOT / "docs/live-view.svg").write_text(console.export_svg(title="tflaunch up", code_format=TEMPLATE))

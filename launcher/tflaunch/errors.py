@@ -12,9 +12,6 @@ class DamagedFile(UsageError):
     """One of a run's own files is missing or cannot be understood."""
 
 
-Damaged = DamagedFile  # TEMPORARY: use DamagedFile
-
-
 class RunDeleted(OSError):
     """The folder of a run went away while a command followed it. Exit code 1."""
 

@@ -25,12 +25,12 @@ def _store_run(home: Path, name: str, steps: int) -> None:
     paths.create()
     paths.config.write_text("{}")
     journal = JournalWriter(paths)
-    journal.write("run", format=1, name=name, script="train.py", seed=0, raw=False)
-    journal.write("attempt", attempt=0, restart=False, hosts=["localhost"] * 2)
+    journal.append({"type": "run", "format": 1, "name": name, "script": "train.py", "seed": 0, "raw": False})
+    journal.append({"type": "attempt", "attempt": 0, "restart": False, "hosts": ["localhost"] * 2})
     for step in range(STEPS_PER_EVENT, steps + 1, STEPS_PER_EVENT):
         rows = [{"rank": rank, "step": step, "step_time": 0.025, "cpu": 99.0, "memory": 2**29} for rank in range(2)]
-        journal.write("progress", workers=rows, step=step, metrics={"loss": 1 / step})
-    journal.write("state", state="succeeded")
+        journal.append({"type": "progress", "workers": rows, "step": step, "metrics": {"loss": 1 / step}})
+    journal.append({"type": "state", "state": "succeeded"})
     journal.close()
 
 

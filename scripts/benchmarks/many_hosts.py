@@ -18,13 +18,15 @@ import time
 from pathlib import Path
 from typing import Any
 
-from tflaunch.config.config import HostConfig, RunConfig
+from tflaunch.config.run import HostConfig, RunConfig
 from tflaunch.store import journal
 from tflaunch.store.paths import RunPaths
 from tflaunch.supervisor import connection
-from tflaunch.supervisor.loop import Supervisor
+from tflaunch.supervisor.agents import supervisor_of
 from tflaunch.wire.channel import Channel, Poller
-from tflaunch.wire.protocol import BEAT_INTERVAL, Message
+from tflaunch.wire.messages import BEAT_INTERVAL
+
+Message = dict[str, Any]
 
 TRAINING_TIME = 4.0
 FACTS = {"machine": {"cpus": [0], "cores": 1, "gpus": []}, "run_dir": "/run", "project": "/project", "versions": {}}
@@ -76,6 +78,7 @@ class SimulatedAgent:
         }
         self.channel.send({"type": "beat", "workers": [{**row, **self.worker}] if self.worker else []})
         if self.worker and time.monotonic() - self.began > TRAINING_TIME:
+            self.channel.send({"type": "done", **self.worker})
             self.channel.send({"type": "exited", "code": 0, "tail": "", **self.worker})
             self.worker = None
 
@@ -105,12 +108,7 @@ def measure(count: int) -> dict[str, float]:
     class SimulatedLink:
         def __init__(self, poller: Poller, route: Any, log: Path, on_message: Any, on_loss: Any) -> None:
             self.channel = Channel(poller, *ours.pop(0), on_message, lambda: None)
-            self.send, self.close, self.kill, self.wait = (
-                self.channel.send,
-                self.channel.close,
-                self.channel.close,
-                lambda _: None,
-            )
+            self.send, self.close, self.wait = self.channel.send, self.channel.close, lambda _: None
 
     connection.Link = SimulatedLink
     with tempfile.TemporaryDirectory() as folder:
@@ -123,7 +121,8 @@ def measure(count: int) -> dict[str, float]:
         )
         paths.env.write_text("{}")
         began = time.time()
-        Supervisor(paths, fresh=False).run()
+        supervisor = supervisor_of(paths, fresh=False)
+        supervisor.conclude(supervisor.run())
         states = {
             event["state"]: event["time"]
             for event in journal.JournalReader(paths, cached=False).read()

@@ -7,7 +7,7 @@ from unittest import mock
 
 import tensorflow as tf
 
-from tflaunch.wire.protocol import Training, WorkerSettings
+from tflaunch.wire.settings import Training, WorkerSettings
 from tflaunch.worker.core import collectives, runtime
 from tflaunch.worker.core.progress import Progress
 from tflaunch.worker.core.reporter import Reporter

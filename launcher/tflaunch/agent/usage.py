@@ -56,6 +56,3 @@ def descendants(pid: int) -> list[int]:
             for child in map(int, listing.read_text().split()):
                 found += [child, *descendants(child)]
     return found
-
-
-from_proc = sample  # TEMPORARY: use sample

@@ -106,6 +106,3 @@ class WorkerProcess:
             "\n".join(line for line in thread.splitlines()[:0:-1] if _OURS not in line) for thread in shown if thread
         )
         return "\n".join(f"Stack (most recent call last):\n{stack}" for stack in stacks)
-
-
-Worker = WorkerProcess  # TEMPORARY: use WorkerProcess

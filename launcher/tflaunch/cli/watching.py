@@ -12,8 +12,6 @@ from tflaunch.store.summary import EXIT_CODES, Summary
 from tflaunch.ui.watch import watch
 from tflaunch.wire.events import Event
 
-wait_until = following.wait  # TEMPORARY: use tflaunch.runs.following.wait
-
 
 class Viewer:
     """Shows a run. It is made before the run starts, so that an early Ctrl-C is not lost."""

@@ -1,1 +1,1 @@
-
+"""The spec and the flags, merged into one validated model."""

@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
-from typing import Any
 
 from tflaunch import __version__
 from tflaunch.errors import UsageError
@@ -43,7 +42,7 @@ class JournalReader:
         summary.dir = str(self.paths.root)
         return summary
 
-    def read(self) -> list[Any]:  # TEMPORARY: list[Event]
+    def read(self) -> list[Event]:
         """The events since the last call. A torn last line is left for later, and a damaged one is passed over."""
         events, self.unwritten = [], reserve.read(self.paths, self.unwritten)
         with open(self.paths.journal, "rb") as file:
@@ -70,7 +69,7 @@ class JournalReader:
 
 
 def fold(paths: RunPaths) -> Summary:
-    """What the journal alone says. `runs.summarize` also asks whether the run is still alive."""
+    """What the journal alone says. `following.summarize` also asks whether the run is still alive."""
     reader = JournalReader(paths)
     reader.read()
     return reader.summary
@@ -95,9 +94,6 @@ class JournalWriter:
     def is_deleted(self) -> bool:
         """Then no command can find the run, and its paths may lead to another's files."""
         return not (is_at(self._paths.journal, self._fd) and is_at(self._paths.internal, self._internal))
-
-    def write(self, type: str, **fields: Any) -> None:  # TEMPORARY: use append
-        self.append({"type": type, **fields})  # type: ignore[arg-type]
 
     def append(self, event: Event) -> None:
         event = event.copy()

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 from tflaunch.config.run import RunConfig
 from tflaunch.config.values import check_path
@@ -78,12 +78,6 @@ def _furnish(paths: RunPaths) -> None:
 
 def making(paths: RunPaths) -> AbstractContextManager[None]:
     return cannot(f"make {paths.root}", "Set TFLAUNCH_HOME to a folder that you can write to.")
-
-
-def unwritable(paths: RunPaths, error: OSError) -> UsageError:  # TEMPORARY: use `with making(paths):`
-    return UsageError(
-        f"cannot make {paths.root}: {error.strerror}. Set TFLAUNCH_HOME to a folder that you can write to."
-    )
 
 
 def _is_run(paths: RunPaths) -> bool:
@@ -176,7 +170,3 @@ def no_remains(paths: RunPaths) -> Iterator[None]:
         if not is_at(paths.root, folder) and not paths.supervisor_lock.exists():  # or it is a new run's
             shutil.rmtree(paths.root, ignore_errors=True)
         os.close(folder)
-
-
-def summarize(paths: RunPaths) -> Any:  # TEMPORARY: use tflaunch.runs.following
-    return __import__("tflaunch.runs.following", fromlist=["_"]).summarize(paths)

@@ -7,8 +7,6 @@ from typing import Any
 
 from tflaunch.wire import events
 
-Event = dict[str, Any]  # TEMPORARY: use tflaunch.wire.events.Event
-
 ENDED = ("succeeded", "failed", "stopped")
 EXIT_CODES = {"succeeded": 0, "failed": 1, "stopped": 130}
 LOSS_POINTS = 120

@@ -34,9 +34,6 @@ def assign(config: RunConfig, hosts: Sequence[str], machines: Mapping[str, Machi
     return assigned
 
 
-seat = assign  # TEMPORARY: use assign
-
-
 def plan(
     attempt: int,
     context: Context,

@@ -6,7 +6,7 @@ import os
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from tflaunch.clock import Clock
 from tflaunch.errors import UsageError
@@ -136,12 +136,9 @@ class Supervisor:
     def _take_requests(self) -> None:
         if self.recorder.journal.is_deleted:
             self.post({"type": "abort", "message": runs.DELETED})
-            self.post(
-                {"type": "stop", "force": True}
-            )  # spares the wait for a remote chief's files, which have nowhere to go
+            self.post({"type": "stop", "force": True})  # a remote chief's files have nowhere to go
             return
-        requests: list[Any] = runs.take_requests(self.paths)  # TEMPORARY: until that returns UserRequest
-        for request in requests:
+        for request in runs.take_requests(self.paths):
             self.post(request)
             self.was_asked_to_stop |= request["type"] == "stop"
             if not self.config.external:  # by these, a waiting `scale` learns that it has been overridden

@@ -35,9 +35,6 @@ class Recorder:
         self.append({"type": "supervisor", "pid": os.getpid(), "fresh": fresh})
         return was_cut_off
 
-    def record(self, type: str, fields: Any) -> None:  # TEMPORARY: use append
-        self.append({"type": type, **fields})  # type: ignore[arg-type]
-
     def append(self, event: Event) -> None:
         if event["type"] == "notice":
             if event["message"] in self._said:

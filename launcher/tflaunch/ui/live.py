@@ -1,6 +1,5 @@
 """The live display, as a pure function of a run's summary."""
 
-from rich.console import Group
 from rich.text import Text
 
 from tflaunch.store.summary import Summary
@@ -13,12 +12,6 @@ _LEVELS = "▁▂▃▄▅▆▇█"
 _MAX_WIDTH = 120
 _METRIC_LINES = 2
 _SCROLL_LINES = 6  # kept free for the script's output, where the terminal has them to spare
-
-
-def render(
-    summary: Summary, latest_output: str, width: int, height: int, now: float
-) -> Group:  # TEMPORARY: use display_lines
-    return Group(*display_lines(summary, latest_output, width, height, now))
 
 
 def display_lines(summary: Summary, latest_output: str, width: int, height: int, now: float) -> list[Text]:

@@ -16,7 +16,7 @@ from tflaunch.backends.external.follower import FollowingRank
 from tflaunch.backends.external.leader import JoiningHosts
 from tflaunch.backends.external.output import Output
 from tflaunch.config.run import RunConfig
-from tflaunch.errors import Damaged, UsageError
+from tflaunch.errors import DamagedFile, UsageError
 from tflaunch.store import ownership, runs, stored, supervision
 from tflaunch.store.files import write_atomically
 from tflaunch.store.journal import JournalWriter
@@ -40,10 +40,8 @@ def work(config: RunConfig, env: dict[str, str], cluster: Cluster, *, seed: int 
     paths = RunPaths(home / "workers" / name / f"rank-{cluster.rank}" if cluster.rank else runs.runs_folder() / name)
     if _was_started_by_up(paths):
         raise UsageError(f'a run named "{name}" exists, which `tflaunch up` started. Pick another --name.')
-    try:
+    with runs.making(paths):
         paths.create()
-    except OSError as error:
-        raise runs.unwritable(paths, error) from None
     output, context = Output(paths, cluster.rank, events=events), Context(Poller(), paths, config, env, 0, None)
     if cluster.rank:
         return FollowingRank(context, cluster, output, secret).run()
@@ -59,7 +57,7 @@ def work(config: RunConfig, env: dict[str, str], cluster: Cluster, *, seed: int 
 def _was_started_by_up(paths: RunPaths) -> bool:
     try:
         return not stored.config(paths).external
-    except Damaged:
+    except DamagedFile:
         return paths.env.exists()
 
 

@@ -7,7 +7,7 @@ import signal
 from contextlib import suppress
 
 from tflaunch.backends.slurm import jobs
-from tflaunch.backends.slurm.jobs import Job
+from tflaunch.backends.slurm.jobs import JobRecord
 from tflaunch.errors import UsageError
 from tflaunch.store import runs
 from tflaunch.store.paths import RunPaths
@@ -22,7 +22,7 @@ class Allocation:
     """One turn of the job on its nodes."""
 
     def __init__(self, paths: RunPaths) -> None:
-        self.paths, self.job = paths, Job.of(paths)
+        self.paths, self.job = paths, JobRecord.of(paths)
         self.supervisor = supervisor_of(paths, fresh=False, launch=self.job.launch)
         self.summary = self.supervisor.summary
         self.first_checkpoint = self.summary.checkpoint_step

@@ -33,9 +33,6 @@ class JobRecord:
         write_atomically(paths.slurm_job, json.dumps({"format": FORMAT, **asdict(self)}).encode())
 
 
-Job = JobRecord  # TEMPORARY: use JobRecord
-
-
 def ask(paths: RunPaths, job: JobRecord) -> dict[str, str]:
     try:
         said = call("scontrol", "--oneliner", "show", "job", job.id)

@@ -6,7 +6,7 @@ import sys
 import traceback
 from typing import NoReturn
 
-from tflaunch.wire.protocol import is_peer_error
+from tflaunch.wire.messages import is_peer_error
 from tflaunch.worker.core.frames import PACKAGE
 from tflaunch.worker.core.runtime import run
 from tflaunch.worker.core.values import words

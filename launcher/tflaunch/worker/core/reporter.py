@@ -16,7 +16,8 @@ from typing import Any, NoReturn
 
 from tflaunch import text
 from tflaunch.wire import reports
-from tflaunch.wire.protocol import BEAT_INTERVAL, END_OF_OUTPUT, encode
+from tflaunch.wire.channel import encode
+from tflaunch.wire.messages import BEAT_INTERVAL, END_OF_OUTPUT
 from tflaunch.worker.core.progress import Progress
 from tflaunch.worker.core.values import numbers, plain
 

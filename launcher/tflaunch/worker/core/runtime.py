@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from tflaunch.store.paths import RunPaths
-from tflaunch.wire.protocol import WorkerSettings
+from tflaunch.wire.settings import WorkerSettings
 from tflaunch.worker.core.progress import Progress
 from tflaunch.worker.core.reporter import Reporter
 

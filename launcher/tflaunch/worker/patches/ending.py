@@ -6,7 +6,7 @@ import threading
 import traceback
 from typing import Any
 
-from tflaunch.wire.protocol import is_peer_error
+from tflaunch.wire.messages import is_peer_error
 from tflaunch.worker.core.failures import report_exception
 from tflaunch.worker.core.runtime import run
 from tflaunch.worker.core.values import words

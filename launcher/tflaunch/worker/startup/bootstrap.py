@@ -12,8 +12,8 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from tflaunch.wire.protocol import SETTINGS_VARIABLE, WorkerSettings
 from tflaunch.wire.reports import ImportEnv
+from tflaunch.wire.settings import SETTINGS_VARIABLE, WorkerSettings
 from tflaunch.worker.core.frames import PACKAGE
 from tflaunch.worker.core.progress import Progress
 from tflaunch.worker.core.reporter import Reporter

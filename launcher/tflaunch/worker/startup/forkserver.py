@@ -11,10 +11,13 @@ import socket
 import struct
 import sys
 from contextlib import suppress
+from typing import Any
 
 from tflaunch import orphans
-from tflaunch.wire.protocol import Message, encode
+from tflaunch.wire.channel import encode
+from tflaunch.wire.messages import ForkReply, ForkRequest, ForkSetup, OfWorker
 from tflaunch.worker.startup import bootstrap, warm
+from tflaunch.worker.startup.warm import Preload
 
 _PR_SET_PDEATHSIG = 1
 _CAUGHT = (signal.SIGCHLD, signal.SIGTERM)  # the workers would die with the server, before their checkpoint
@@ -36,7 +39,8 @@ def main() -> None:
         _become_worker(*forked, setup, preload)
 
 
-def _receive(requests: socket.socket) -> tuple[Message | None, list[int]]:
+def _receive(requests: socket.socket) -> tuple[Any, list[int]]:
+    """A request and its descriptors. None once the agent has gone."""
     with suppress(ConnectionError):
         header, fds, _, _ = socket.recv_fds(requests, 4, 2)
         if header:
@@ -44,9 +48,13 @@ def _receive(requests: socket.socket) -> tuple[Message | None, list[int]]:
     return None, []
 
 
-def _serve(requests: socket.socket, replies: int) -> tuple[Message, list[int], int] | None:
+def _reply(replies: int, message: ForkReply) -> None:
+    os.write(replies, encode(message))
+
+
+def _serve(requests: socket.socket, replies: int) -> tuple[ForkRequest, list[int], int] | None:
     """Returns in each new worker, with its request. The server itself returns None, once the agent has gone."""
-    children: dict[int, Message] = {}
+    children: dict[int, OfWorker] = {}
     server = os.getpid()
     orphans.adopt()
     wake, wakeup = os.pipe()
@@ -55,7 +63,7 @@ def _serve(requests: socket.socket, replies: int) -> tuple[Message, list[int], i
     for number in _CAUGHT:
         signal.signal(number, lambda *_: None)
     try:
-        os.write(replies, encode({"type": "ready"}))
+        _reply(replies, {"type": "ready"})
         while True:
             readable, _, _ = select.select([requests.fileno(), wake], [], [])
             if wake in readable:
@@ -71,7 +79,7 @@ def _serve(requests: socket.socket, replies: int) -> tuple[Message, list[int], i
                 for fd in fds:
                     os.close(fd)
                 children[pid] = {"attempt": request["attempt"], "rank": request["rank"]}
-                os.write(replies, encode({"type": "started", "pid": pid, **children[pid]}))
+                _reply(replies, {"type": "started", "pid": pid, **children[pid]})
     finally:
         for number in _CAUGHT:
             signal.signal(number, signal.SIG_DFL)
@@ -85,7 +93,7 @@ def _serve(requests: socket.socket, replies: int) -> tuple[Message, list[int], i
             orphans.kill()
 
 
-def _reap(children: dict[int, Message], replies: int) -> None:
+def _reap(children: dict[int, OfWorker], replies: int) -> None:
     with suppress(ChildProcessError):
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             if worker := children.pop(ended[0], None):
@@ -93,7 +101,7 @@ def _reap(children: dict[int, Message], replies: int) -> None:
                     os.killpg(ended[0], signal.SIGKILL)  # what it left behind
                 if not children:  # until then, an orphan may be serving a worker that still runs
                     orphans.kill()
-                os.write(replies, encode({"type": "exited", "code": os.waitstatus_to_exitcode(ended[1]), **worker}))
+                _reply(replies, {"type": "exited", "code": os.waitstatus_to_exitcode(ended[1]), **worker})
 
 
 def _kill_group(pid: int) -> None:
@@ -102,7 +110,9 @@ def _kill_group(pid: int) -> None:
             os.kill(target, signal.SIGKILL)
 
 
-def _become_worker(request: Message, fds: list[int], server: int, setup: Message, preload: warm.Preload | None) -> None:
+def _become_worker(
+    request: ForkRequest, fds: list[int], server: int, setup: ForkSetup, preload: Preload | None
+) -> None:
     os.setsid()
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -1,1 +1,0 @@
-from tflaunch.config.run import *  # noqa: F403  # TEMPORARY: use tflaunch.config.run
