@@ -14,9 +14,7 @@ def main() -> None:
     sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != os.path.realpath(folder)]
     if sys.version_info < (3, 10):  # noqa: UP036
         sys.exit("tflaunch needs Python 3.10 or later, and " + sys.executable + " is " + sys.version.split()[0])
-    spec = importlib.util.spec_from_file_location(
-        "tflaunch", os.path.join(folder, "__init__.py"), submodule_search_locations=[folder]
-    )
+    spec = importlib.util.spec_from_file_location("tflaunch", os.path.join(folder, "__init__.py"))
     assert spec and spec.loader
     sys.modules["tflaunch"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules["tflaunch"])

@@ -7,10 +7,10 @@ import yaml
 
 from command_line import call
 from tflaunch.backends.kubernetes import events
-from tflaunch.backends.kubernetes.launch import Submission
 from tflaunch.backends.kubernetes.output import Cursor, PodOutput
 from tflaunch.backends.kubernetes.relay import Relay
 from tflaunch.backends.kubernetes.status import Status
+from tflaunch.backends.kubernetes.submission import Submission
 from tflaunch.config.load import load_spec
 from tflaunch.errors import UsageError
 from tflaunch.store.paths import RunPaths

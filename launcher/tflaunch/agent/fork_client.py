@@ -6,14 +6,13 @@ import os
 import socket
 import struct
 import subprocess
-from collections.abc import Callable
 from pathlib import Path
 
 import tflaunch
-from tflaunch import orphans
+from tflaunch import processes
 from tflaunch.agent.preparation import HostSetup
-from tflaunch.wire.channel import Channel, Poller, encode
-from tflaunch.wire.messages import ForkReply, ForkRequest, ForkSetup
+from tflaunch.wire.channel import Channel, OnClose, OnMessage, Poller, encode
+from tflaunch.wire.messages import ForkRequest, ForkSetup
 
 BOOT = Path(tflaunch.__file__).with_name("boot.py")
 
@@ -34,16 +33,11 @@ def worker_environment(base: dict[str, str], seed: int, raw: bool) -> dict[str, 
 
 class ForkClient:
     def __init__(
-        self,
-        poller: Poller,
-        host: HostSetup,
-        import_env: dict[str, str] | None,
-        on_message: Callable[[ForkReply], None],
-        on_close: Callable[[], None],
+        self, poller: Poller, host: HostSetup, import_env: dict[str, str] | None, hear: OnMessage, on_close: OnClose
     ) -> None:
         config, lock = host.config, host.lock
         assert lock is not None
-        orphans.adopt()  # for when the server is killed
+        processes.adopt_orphans()  # for when the server is killed
         self._socket, theirs = socket.socketpair()
         read_fd, their_fd = os.pipe()
         fds = [theirs.fileno(), their_fd, lock]
@@ -60,7 +54,7 @@ class ForkClient:
                 )
             finally:
                 os.close(their_fd)
-        self._replies: Channel[ForkRequest] = Channel(poller, read_fd, os.dup(read_fd), on_message, on_close)
+        self._replies: Channel[ForkRequest] = Channel(poller, read_fd, os.dup(read_fd), hear, on_close)
         self._backlog: list[tuple[ForkRequest, list[int]]] = []
         self.ready = False
         self._send({"type": "prepare", "argv": host.argv, "raw": config["raw"], "import_env": import_env}, [])
@@ -87,7 +81,7 @@ class ForkClient:
         self._socket.close()
         self.process.kill()
         self.process.wait()
-        orphans.kill()
+        processes.kill_orphans()
 
     def _send(self, request: ForkSetup | ForkRequest, fds: list[int]) -> None:
         data = encode(request)

@@ -14,7 +14,8 @@ from tflaunch.agent import cleaning, network, outputs
 from tflaunch.agent.pool import WorkerPool
 from tflaunch.agent.preparation import HostSetup, Unusable, wait_for
 from tflaunch.clock import Clock
-from tflaunch.store import mirror, transfer
+from tflaunch.store import transfer
+from tflaunch.store.mirror import Mirror
 from tflaunch.wire.channel import Channel, Poller
 from tflaunch.wire.messages import BEAT_INTERVAL, CleanReply, DialOrder, FromAgent, Order
 
@@ -27,13 +28,11 @@ MAX_BACKLOG = 2**22
 class Agent:
     host: HostSetup
     pool: WorkerPool
-    mirror: mirror.Mirror
+    mirror: Mirror
 
     def __init__(self) -> None:
         self.poller = Poller()
-        self.supervisor: Channel[FromAgent | CleanReply] = Channel(
-            self.poller, os.dup(0), os.dup(1), self._on_order, self._leave
-        )
+        self.supervisor = Channel[FromAgent | CleanReply](self.poller, os.dup(0), os.dup(1), self._hear, self._leave)
         self.outbox = transfer.Outbox(self.supervisor)
         self.jobs = ThreadPoolExecutor(4)
         self.tasks: list[Iterator[None]] = []  # each yields while it waits
@@ -121,7 +120,7 @@ class Agent:
 
     # Orders
 
-    def _on_order(self, order: Order) -> None:
+    def _hear(self, order: Order) -> None:
         self.heard_at = self.clock.now
         if self.token_server and order["type"] in ("reserve", "launch", "tell", "stack", "clear"):
             self.token_server.close()
@@ -132,13 +131,12 @@ class Agent:
             self._report(error)
 
     def _obey(self, order: Order) -> None:
+        send = self.supervisor.send
         match order["type"]:
             case "configure":
-                self.host = HostSetup(order, self.supervisor.send, self.jobs)
+                self.host = HostSetup(order, send, self.jobs)
                 self.pool = WorkerPool(self.poller, self.clock, self.host, self._relay)
-                self.mirror = mirror.Mirror(
-                    self.host.checkpoints, order["keep"], self.supervisor.send, self.outbox.add, self._warn
-                )
+                self.mirror = Mirror(self.host.checkpoints, order["keep"], send, self.outbox.add, self._warn)
                 self.configured = True
                 self.tasks.append(self._prepare())
             case "file":
@@ -150,13 +148,11 @@ class Agent:
                 self.pool.reserve(order)
             case "listen":
                 self.token_server = network.TokenServer(self.poller, order["port"], order["token"])
-                self.supervisor.send({"type": "listening", "attempt": order["attempt"]})
+                send({"type": "listening", "attempt": order["attempt"]})
             case "dial":
                 self.tasks.append(self._dial(order))
             case "flush":
-                self.tasks.append(
-                    self._flush(lambda: self.supervisor.send({"type": "flushed", "attempt": order["attempt"]}))
-                )
+                self.tasks.append(self._flush(lambda: send({"type": "flushed", "attempt": order["attempt"]})))
             case "launch":
                 self.pool.launch(order)
             case "tell":
@@ -168,7 +164,7 @@ class Agent:
             case "collect":
                 self.tasks.append(self._flush(lambda: self.outbox.add(outputs.collect(self.host))))
             case "clean":
-                self.supervisor.send(cleaning.clean(order))
+                send(cleaning.clean(order))
             case "offer" | "want" | "blob" | "seal" | "taken":
                 self.mirror.handle(order)
             case unknown if unknown != "ping":

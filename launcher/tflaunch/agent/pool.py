@@ -7,11 +7,10 @@ import signal
 import socket
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from tflaunch import fence
+from tflaunch import fence, processes
 from tflaunch.agent import machine, usage
 from tflaunch.agent.fork_client import ForkClient
 from tflaunch.agent.outputs import LogStream
@@ -19,17 +18,16 @@ from tflaunch.agent.ports import Reservation
 from tflaunch.agent.preparation import HostSetup
 from tflaunch.agent.workers import FROZEN_TIME, WorkerProcess
 from tflaunch.clock import Clock
-from tflaunch.wire import events, messages, reports
+from tflaunch.wire import messages, reports
 from tflaunch.wire.channel import Channel, Poller
+from tflaunch.wire.messages import FromAgent
 
 RAW_GRACE = 3.0
 STACK_TIME = 1.0
 
 
 class WorkerPool:
-    def __init__(
-        self, poller: Poller, clock: Clock, host: HostSetup, send: Callable[[messages.FromAgent], None]
-    ) -> None:
+    def __init__(self, poller: Poller, clock: Clock, host: HostSetup, send: Callable[[FromAgent], None]) -> None:
         self.poller, self.clock, self.host, self.paths, self.send = poller, clock, host, host.paths, send
         self.server: ForkClient | None = None
         self.import_env: dict[str, str] | None = None
@@ -78,9 +76,8 @@ class WorkerPool:
                 self.unfenced[rank] = order["peers"]
             else:
                 ours, theirs = (end.detach() for end in socket.socketpair())
-                worker.channel = Channel(
-                    self.poller, ours, os.dup(ours), partial(self._on_report, worker), lambda: None
-                )
+                hear = partial(self._on_report, worker)
+                worker.channel = Channel(self.poller, ours, os.dup(ours), hear, lambda: None)
                 fds.append(theirs)
             self.workers[rank] = worker
             if self.host.copy:
@@ -158,8 +155,7 @@ class WorkerPool:
         worker = self.workers.get(message["rank"])
         if not worker or worker.attempt != message["attempt"] or worker.exited:
             if message["type"] == "started":
-                with suppress(OSError):
-                    os.kill(message["pid"], signal.SIGKILL)
+                processes.send(message["pid"])
         elif message["type"] == "started":
             worker.pid = message["pid"]
             self.send(message)
@@ -184,7 +180,7 @@ class WorkerPool:
     # Workers
 
     def _on_report(self, worker: WorkerProcess, decoded: Any) -> None:
-        report: reports.Progress | reports.ToAgent | messages.WorkerNews | events.Reported = decoded | worker.identity
+        report: reports.Report = decoded | worker.identity
         match report["type"]:
             case "progress":
                 del decoded["type"]
@@ -207,6 +203,7 @@ class WorkerPool:
             self.logs[worker.rank].send_rest()
         if news["type"] == "error":
             news["tail"] = worker.tail() if self.host.copy else ""
+        news["attempt"], news["rank"] = worker.attempt, worker.rank
         self.send(news)
 
     def _on_exit(self, worker: WorkerProcess, code: int) -> None:
@@ -217,17 +214,9 @@ class WorkerPool:
             oom = code == -signal.SIGKILL and machine.oom_kills() > self.oom_kills
             tail = worker.tail() if code else ""
             if worker.is_mute and code == 0 and not worker.was_asked:
-                self._send_last(worker, {"type": "done", **worker.identity})
-            exited = messages.WorkerExited(
-                type="exited",
-                code=code,
-                asked=worker.was_asked,
-                oom=oom,
-                peak=worker.peak,
-                tail=tail,
-                **worker.identity,
-            )
-            self._send_last(worker, exited)
+                self._send_last(worker, {"type": "done"})
+            exited = messages.WorkerExited(type="exited", code=code, asked=worker.was_asked, oom=oom, peak=worker.peak)
+            self._send_last(worker, {**exited, "tail": tail})
         self._finish_clearing()
 
     def sample(self, now: float) -> list[messages.BeatRow]:
@@ -235,7 +224,7 @@ class WorkerPool:
             worker.sample(now)
             if worker.is_frozen(now) and not worker.frozen_reported:
                 worker.frozen_reported = True
-                self._send_last(worker, {"type": "frozen", **worker.identity})
+                self._send_last(worker, {"type": "frozen"})
             if self.raw_kill_at is not None and now > self.raw_kill_at:
                 worker.kill()  # TensorFlow swallows SIGTERM once a strategy is built
         if self.server and (found := usage.sample(self.server.process.pid)):

@@ -35,9 +35,8 @@ def _bind_within(count: int, low: int, high: int) -> list[socket.socket]:
     if len(found) < count:
         for held in found.values():
             held.close()
-        raise OSError(
-            errno.EADDRINUSE, f"fewer than {count} of {low}-{high} are free. Widen the range in the spec", "ports"
-        )
+        reason = f"fewer than {count} of {low}-{high} are free. Widen the range in the spec"
+        raise OSError(errno.EADDRINUSE, reason, "ports")
     return list(found.values())
 
 

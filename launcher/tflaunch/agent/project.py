@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tflaunch.store import transfer
-from tflaunch.store.files import try_lock, write_atomically
+from tflaunch.store.files import read_end, try_lock, write_atomically
 from tflaunch.store.paths import RunPaths
 from tflaunch.wire.messages import FileChunk, ProjectListing
 
@@ -103,6 +103,6 @@ class ProjectCopy:
                 start_new_session=True,
             )
         if self._setup.wait():
-            return log.read_bytes()[-3000:].decode(errors="replace").strip() or f"exit code {self._setup.returncode}"
+            return read_end(log, 3000).strip() or f"exit code {self._setup.returncode}"
         write_atomically(*self._setup_mark(command))
         return None

@@ -9,6 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from tflaunch import processes
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -26,7 +28,7 @@ def sample(pid: int) -> Sample | None:
             clock, kib, state = asked.stdout.split()
             cpu = sum(float(part) * 60**power for power, part in enumerate(reversed(clock.split(":"))))
             return Sample(cpu, 1024 * int(kib), 0, state.startswith("T"))
-        fields = _stat(pid)
+        fields = processes.stat(pid)
         cpu = sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
         return Sample(cpu, int(fields[21]) * os.sysconf("SC_PAGE_SIZE"), _io_bytes(pid), fields[0] == b"T")
     return None
@@ -35,12 +37,8 @@ def sample(pid: int) -> Sample | None:
 def start_time(pid: int) -> int | None:
     """With its id, this identifies a process."""
     with suppress(OSError):
-        return int(_stat(pid)[19])
+        return int(processes.stat(pid)[19])
     return None
-
-
-def _stat(pid: int) -> list[bytes]:
-    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
 
 
 def _io_bytes(pid: int) -> int:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-import signal
 import time
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tflaunch import processes
 from tflaunch.agent import usage
+from tflaunch.store.files import read_end
 from tflaunch.wire.channel import Channel
 from tflaunch.wire.messages import BeatRow, OfWorker, WorkerOrder
 
@@ -52,15 +52,13 @@ class WorkerProcess:
 
     def signal(self, number: int) -> None:
         if self.pid and not self.exited:
-            with suppress(OSError):
-                os.kill(self.pid, number)
+            processes.send(self.pid, number)
 
     def kill(self) -> None:
         """A worker leads its own process group. The fork server ends the children that have left the group."""
         if self.pid and not self.exited:
-            for target in (-self.pid, self.pid):
-                with suppress(OSError):
-                    os.kill(target, signal.SIGKILL)
+            processes.send(-self.pid)
+            processes.send(self.pid)
 
     def sample(self, now: float) -> None:
         if not self.pid or now - self._sampled_at < SAMPLE_INTERVAL or not (new := usage.sample(self.pid)):
@@ -90,10 +88,7 @@ class WorkerProcess:
         return row
 
     def tail(self) -> str:
-        with suppress(OSError), open(self.log, "rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - TAIL_BYTES))
-            return file.read(TAIL_BYTES).decode(errors="replace").strip()
-        return ""
+        return read_end(self.log, TAIL_BYTES).strip()
 
     def read_stack(self) -> str:
         """The main thread's frames, from faulthandler's dump, and those of any thread that runs the user's code."""
@@ -102,7 +97,5 @@ class WorkerProcess:
         except OSError:
             return ""
         shown = [threads[-1], *(thread for thread in threads[:-1] if "script_ops.py" in thread)]
-        stacks = (
-            "\n".join(line for line in thread.splitlines()[:0:-1] if _OURS not in line) for thread in shown if thread
-        )
-        return "\n".join(f"Stack (most recent call last):\n{stack}" for stack in stacks)
+        stacks = ([line for line in thread.splitlines()[:0:-1] if _OURS not in line] for thread in shown if thread)
+        return "\n".join("Stack (most recent call last):\n" + "\n".join(stack) for stack in stacks)

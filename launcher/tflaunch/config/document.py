@@ -19,8 +19,9 @@ MAX_CHARACTERS = 4_000_000
 
 Location = tuple[str | int, ...]
 
-_STANDARD_TAGS = {None} | {
-    f"tag:yaml.org,2002:{kind}" for kind in ("str", "int", "float", "bool", "null", "map", "seq")
+_STANDARD_TAGS = {
+    None,
+    *(f"tag:yaml.org,2002:{kind}" for kind in ("str", "int", "float", "bool", "null", "map", "seq")),
 }
 _SPECIAL_SPACE = re.compile(r"^[ -]*(?:\w+: *)?([\xa0\u2000-\u200b\u202f\u3000])", re.MULTILINE)
 _QUOTE_IT = "If a value starts with a symbol, put it in single quotes."
@@ -46,10 +47,8 @@ def parse(text: str) -> tuple[Any, Callable[[Location], int]]:
     """The values, and a function that gives the line of a place among them."""
     # YAML takes such a space for a letter, which would silently become part of a key or a value.
     if pasted := _SPECIAL_SPACE.search(text):
-        raise DocumentError(
-            text.count("\n", 0, pasted.end()) + 1,
-            f"this line has a non-breaking or other special space (U+{ord(pasted[1]):04X}). Retype it as a plain one.",
-        )
+        space = f"a non-breaking or other special space (U+{ord(pasted[1]):04X})"
+        raise DocumentError(text.count("\n", 0, pasted.end()) + 1, f"this line has {space}. Retype it as a plain one.")
     try:
         roots = [node for node in yaml.compose_all(text, _Loader) if not isinstance(node.value, Blank)]
     except yaml.reader.ReaderError as error:
@@ -59,9 +58,9 @@ def parse(text: str) -> tuple[Any, Callable[[Location], int]]:
         raise _syntax_error(error, text) from None
     if roots[1:]:
         raise DocumentError(_line(roots[1]), 'a second document starts here. Remove the "---" above it.')
-    return (
-        (yaml.BaseLoader("").construct_document(roots[0]), partial(_line_of, roots[0])) if roots else ({}, lambda _: 1)
-    )
+    if not roots:
+        return {}, lambda _: 1
+    return yaml.BaseLoader("").construct_document(roots[0]), partial(_line_of, roots[0])
 
 
 def _line(item: Any) -> int:
@@ -128,11 +127,9 @@ class _Loader(yaml.BaseLoader):
         self._values += values
         self._characters += characters
         if self._values > MAX_VALUES or self._characters > MAX_CHARACTERS:
-            raise DocumentError(
-                line,
-                f"with aliases expanded, the spec passes {MAX_VALUES:,} keys and values or {MAX_CHARACTERS:,} "
-                "characters here. Use fewer aliases, and ranges for hosts.",
-            )
+            limits = f"{MAX_VALUES:,} keys and values or {MAX_CHARACTERS:,} characters"
+            advice = "Use fewer aliases, and ranges for hosts."
+            raise DocumentError(line, f"with aliases expanded, the spec passes {limits} here. {advice}")
 
 
 def _merged(pairs: list[Any]) -> list[Any]:
@@ -143,10 +140,8 @@ def _merged(pairs: list[Any]) -> list[Any]:
         if not isinstance(key.value, str):
             raise DocumentError(_line(key), f"a key must be plain text. {_QUOTE_IT}")
         if key.value in found:
-            first = _line(found[key.value][0])
-            raise DocumentError(
-                _line(key), f"duplicate key {quoted_key(key.value)}, first set on line {first}. Keep one."
-            )
+            name, first = quoted_key(key.value), _line(found[key.value][0])
+            raise DocumentError(_line(key), f"duplicate key {name}, first set on line {first}. Keep one.")
         if key.value != "<<":
             found[key.value] = key, child
             continue
@@ -162,9 +157,8 @@ def _scalar(event: yaml.ScalarEvent) -> str:
     if "\ufffd" in event.value:
         raise DocumentError(_line(event), "this line has a character that is not valid UTF-8. Save the file as UTF-8.")
     if re.search("[\0\ud800-\udfff]", event.value):
-        raise DocumentError(
-            _line(event), "a backslash escape here gives a character that is not allowed. Use single quotes."
-        )
+        message = "a backslash escape here gives a character that is not allowed. Use single quotes."
+        raise DocumentError(_line(event), message)
     plain = event.style is None and event.tag != "tag:yaml.org,2002:str"
     return Blank(event.value) if plain and event.value in ("", "~", "null", "Null", "NULL") else event.value
 

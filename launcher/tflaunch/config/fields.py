@@ -93,11 +93,8 @@ def _env(env: Any) -> dict[str, str]:
         except ValueError as error:
             raise LocatedError(f'{error} Write "NAME: value".', key) from None
         if isinstance(value, Blank) and not value:
-            raise LocatedError(
-                'a variable has no value. Write "" for an empty one, quote a value that holds "," or "#", '
-                "or forward yours with --env NAME.",
-                key,
-            )
+            advice = 'Write "" for an empty one, quote a value that holds "," or "#", or forward yours with --env NAME.'
+            raise LocatedError(f"a variable has no value. {advice}", key)
         if not isinstance(value, str):
             raise LocatedError("a variable's value must be text. Put it in quotes.", key)
     return env

@@ -59,10 +59,8 @@ def split_target(text: str) -> tuple[str | None, str, int | None]:
     else:
         hostname, port = place, None
     if (at and not _USER.fullmatch(user)) or not _is_host(hostname):
-        raise ValueError(
-            f"{quoted(text)} is not a host. Write it like gpu1, alice@gpu1.lab:2222 or [::1]:22, "
-            'with no spaces, shell characters or leading "-".'
-        )
+        advice = 'Write it like gpu1, alice@gpu1.lab:2222 or [::1]:22, with no spaces, shell characters or leading "-".'
+        raise ValueError(f"{quoted(text)} is not a host. {advice}")
     if port is not None and not (re.fullmatch("[0-9]{1,5}", port) and 1 <= int(port) <= 65535):
         raise ValueError(f"{quoted(text)} has a bad port. Write a number from 1 to 65535 after the colon.")
     return user or None, hostname, None if port is None else int(port)

@@ -1,31 +1,12 @@
 """What cluster.yaml can say. A key is one field here: reading, line numbers and suggestions follow from it."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
+from tflaunch.config import fields as kinds
 from tflaunch.config import kubernetes as kube
-from tflaunch.config.fields import (
-    NONE_IF_EMPTY,
-    ONE_OR_MANY,
-    TILDE_IS_HOME,
-    Duration,
-    Env,
-    Gpus,
-    Interval,
-    LocalPath,
-    LocatedError,
-    Name,
-    Options,
-    PathText,
-    PortRange,
-    Section,
-    Size,
-    Text,
-    WorkerCount,
-    count,
-    parsed,
-)
+from tflaunch.config.fields import LocalPath, LocatedError, Options, Section, Text, WorkerCount, count, parsed
 from tflaunch.config.hosts import MAX_HOSTS, check_address, expand, split_target
 from tflaunch.config.values import MAX_WORKERS, quoted
 
@@ -34,7 +15,7 @@ class HostEntry(Section):
     host: Text
     address: Annotated[str, parsed(check_address)] | None = None
     workers: WorkerCount | None = None
-    gpus: Gpus | None = None
+    gpus: kinds.Gpus | None = None
     python: Text | None = None
     spare: bool = False
 
@@ -47,13 +28,13 @@ class Ssh(Section):
 class Recovery(Section):
     max_restarts: Annotated[int, count(0)] | None = None
     min_workers: WorkerCount | None = None
-    hang_timeout: Duration | None = None
+    hang_timeout: kinds.Duration | None = None
 
 
 class Checkpointing(Section):
-    every: Interval | None = None
+    every: kinds.Interval | None = None
     keep: Annotated[int, count(1)] | None = None
-    dir: Annotated[LocalPath | None, TILDE_IS_HOME] = None
+    dir: Annotated[LocalPath | None, kinds.TILDE_IS_HOME] = None
 
 
 class Slurm(Section):
@@ -76,28 +57,25 @@ class Kubernetes(Section):
     pull_secret: Annotated[str, parsed(kube.check_object_name)] | None = None
 
 
-def _host_entry(entry: Any) -> Any:
-    return {"host": entry} if isinstance(entry, str) else entry
+_NAME_ALONE = BeforeValidator(lambda entry: {"host": entry} if isinstance(entry, str) else entry)
 
 
 class Spec(Section):
-    name: Name | None = None
+    name: kinds.Name | None = None
     workers: WorkerCount | None = None
-    hosts: Annotated[list[Annotated[HostEntry, BeforeValidator(_host_entry)]], ONE_OR_MANY] = Field(
-        default_factory=list
-    )
+    hosts: Annotated[list[Annotated[HostEntry, _NAME_ALONE]], kinds.ONE_OR_MANY] = Field(default_factory=list)
     ssh: Ssh = Field(default_factory=Ssh)
     python: Text | None = None
-    include: Annotated[list[LocalPath], ONE_OR_MANY] = Field(default_factory=list)
-    max_upload: Size | None = None
-    workdir: Annotated[PathText | None, TILDE_IS_HOME] = None
-    ports: PortRange | None = None
-    env: Env = Field(default_factory=dict, repr=False)
+    include: Annotated[list[LocalPath], kinds.ONE_OR_MANY] = Field(default_factory=list)
+    max_upload: kinds.Size | None = None
+    workdir: Annotated[kinds.PathText | None, kinds.TILDE_IS_HOME] = None
+    ports: kinds.PortRange | None = None
+    env: kinds.Env = Field(default_factory=dict, repr=False)
     setup: Text | None = None
     recovery: Recovery = Field(default_factory=Recovery)
     checkpoint: Checkpointing = Field(default_factory=Checkpointing)
-    slurm: Annotated[Slurm | None, NONE_IF_EMPTY] = None
-    kubernetes: Annotated[Kubernetes | None, NONE_IF_EMPTY] = None
+    slurm: Annotated[Slurm | None, kinds.NONE_IF_EMPTY] = None
+    kubernetes: Annotated[Kubernetes | None, kinds.NONE_IF_EMPTY] = None
 
     @field_validator("hosts")
     @classmethod
@@ -108,10 +86,8 @@ class Spec(Section):
                 _, hostname, port = split_target(host.host)
                 machine = hostname.lower(), port or 22
                 if machine in hosts:
-                    raise LocatedError(
-                        f'{quoted(hostname)} is listed twice. List it once, and give it "workers" to run several.',
-                        index,
-                    )
+                    advice = 'List it once, and give it "workers" to run several.'
+                    raise LocatedError(f"{quoted(hostname)} is listed twice. {advice}", index)
                 hosts[machine] = host
             if len(hosts) > MAX_HOSTS:
                 raise LocatedError(f"this makes more than {MAX_HOSTS} hosts. List fewer.", index)
@@ -125,11 +101,8 @@ class Spec(Section):
     def _refuse_contradictions(self) -> "Spec":
         fewest = self.recovery.min_workers
         if fewest and self.workers and fewest > self.workers:
-            raise LocatedError(
-                f'{fewest} is more than "workers", which is {self.workers}. Lower it, or raise "workers".',
-                "recovery",
-                "min_workers",
-            )
+            message = f'{fewest} is more than "workers", which is {self.workers}. Lower it, or raise "workers".'
+            raise LocatedError(message, "recovery", "min_workers")
         places = [key for key in ("hosts", "slurm", "kubernetes") if getattr(self, key)]
         if len(places) > 1:
             raise LocatedError(f'this and "{places[0]}" both say where the workers run. Keep one.', places[1])

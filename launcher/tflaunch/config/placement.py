@@ -45,14 +45,8 @@ def divide(host: HostConfig, machine: Machine, workers: int, cores: int | None) 
     # A run that takes a small part of the machine floats: pinned, it would share its cores with every other such run.
     pinned = len(machine.cpus) / 2 < threads * workers <= len(machine.cpus)
     gpus = usable_gpus(host, machine)
-    return [
-        Share(
-            threads,
-            machine.cpus[index * threads : (index + 1) * threads] if pinned else [],
-            gpus[index % len(gpus)] if gpus else None,
-        )
-        for index in range(workers)
-    ]
+    cpus = [machine.cpus[index * threads : (index + 1) * threads] if pinned else [] for index in range(workers)]
+    return [Share(threads, own, gpus[index % len(gpus)] if gpus else None) for index, own in enumerate(cpus)]
 
 
 def endpoint(address: str, port: int | str) -> str:

@@ -112,9 +112,8 @@ def parse_port_range(text: str) -> tuple[int, int]:
     """The first and the last port, both included. One port is a range of one."""
     span = _span(text)
     if span is None or span[0] < 1 or span[1] > 65535:
-        raise ValueError(
-            f"{quoted(text)} is not a range of ports. Write it like 20000-20100, lowest first, within 1-65535."
-        )
+        advice = "Write it like 20000-20100, lowest first, within 1-65535."
+        raise ValueError(f"{quoted(text)} is not a range of ports. {advice}")
     return span
 
 
@@ -131,10 +130,8 @@ def check_name(text: str) -> str:
     if len(text) > MAX_NAME_LENGTH:
         raise ValueError(f"the name has {len(text)} characters. Shorten it to {MAX_NAME_LENGTH} or fewer.")
     if not re.fullmatch("[A-Za-z0-9_][A-Za-z0-9._-]*", text):
-        raise ValueError(
-            f'{quoted(text)} cannot name a run. Use letters a-z, digits, ".", "_" and "-", '
-            'and do not start with "." or "-".'
-        )
+        advice = 'Use letters a-z, digits, ".", "_" and "-", and do not start with "." or "-".'
+        raise ValueError(f"{quoted(text)} cannot name a run. {advice}")
     return text
 
 
@@ -142,9 +139,8 @@ def check_path(text: str) -> str:
     """A URL would become a local folder named after its scheme. One slash is enough, as paths collapse the second."""
     if found := re.match(r"\s*(?:\w+::)*([A-Za-z][A-Za-z0-9+.-]+):/", text):
         # The rest of a URL may hold a password.
-        raise ValueError(
-            f"{found[1]}://... is a URL, and only a path will do here. Mount the storage, and give the path to it."
-        )
+        advice = "Mount the storage, and give the path to it."
+        raise ValueError(f"{found[1]}://... is a URL, and only a path will do here. {advice}")
     return text
 
 

@@ -12,16 +12,13 @@ from tflaunch.store import runs
 from tflaunch.store.journal import JournalReader, fold
 from tflaunch.store.paths import RunPaths
 from tflaunch.store.summary import Summary
-from tflaunch.store.supervision import state_event
-from tflaunch.wire.events import Event
+from tflaunch.wire.events import Event, state_event
 
 RECAP_TIME = 3.0
 
 
 class RunFollower:
-    """Reads a run from outside. One whose supervisor has gone without a last word has failed, unless a scheduler
-    knows better.
-    """
+    """Reads a run. One whose supervisor has gone without a last word has failed, unless a scheduler knows better."""
 
     def __init__(self, paths: RunPaths, *, cached: bool = True) -> None:
         self.paths = paths

@@ -19,7 +19,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from types import TracebackType
 from typing import Any
 
 FORMAT = 1
@@ -102,24 +101,17 @@ def read_manifest(checkpoint: Path) -> dict[str, Any]:
     return dict(manifest["content"])
 
 
-def read_blob(checkpoint: Path, name: str) -> bytes:
-    try:
-        data = (checkpoint / name).read_bytes()
-    except OSError:
-        raise Damaged("one of its files is missing") from None
-    if digest([data]) != name:
-        raise Damaged("one of its files fails its checksum")
-    return data
-
-
-def check_blob(checkpoint: Path, name: str) -> None:
+def read_blob(checkpoint: Path, name: str, *, keep: bool = True) -> bytes:
+    """A blob that passes its checksum. Without `keep` it is only checked, a block at a time."""
     try:
         with open(checkpoint / name, "rb") as file:
-            found = digest(iter(lambda: file.read(2**20), b""))
+            data = file.read() if keep else b""
+            found = digest(itertools.chain([data], iter(lambda: file.read(2**20), b"")))
     except OSError:
         raise Damaged("one of its files is missing") from None
     if found != name:
         raise Damaged("one of its files fails its checksum")
+    return data
 
 
 class Draft:
@@ -134,7 +126,7 @@ class Draft:
     def __enter__(self) -> Draft:
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def __exit__(self, *_: object) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
 
     def add(self, parts: list[Any]) -> str:

@@ -2,11 +2,13 @@
 
 import errno
 import fcntl
+import json
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 
 def write_atomically(path: Path, data: bytes, mode: int = 0o600, *, keep_time: bool = False) -> None:
@@ -22,11 +24,31 @@ def write_atomically(path: Path, data: bytes, mode: int = 0o600, *, keep_time: b
         temporary.unlink(missing_ok=True)
 
 
-def try_lock(path: Path, *, shared: bool = False) -> int | None:
+def append_record(path: Path, record: object) -> None:
+    """Add a line of JSON, if the disk takes it."""
+    with suppress(OSError), open(path, "a") as file:
+        file.write(json.dumps(record) + "\n")
+
+
+def read_records(path: Path) -> Iterator[Any]:
+    """Those that were appended, up to one that is torn."""
+    with suppress(OSError, ValueError):
+        yield from map(json.loads, path.read_text().splitlines())
+
+
+def read_end(path: Path, size: int, start: int = 0) -> str:
+    """The last `size` bytes, but none before `start`. Empty if the file cannot be read."""
+    with suppress(OSError), open(path, "rb") as file:
+        file.seek(max(start, file.seek(0, os.SEEK_END) - size))
+        return file.read(size).decode(errors="replace")
+    return ""
+
+
+def try_lock(path: Path) -> int | None:
     """Take a lock without waiting. It lasts until the descriptor is closed in every process that inherits it."""
     fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     try:
-        fcntl.flock(fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         os.close(fd)
         return None

@@ -126,7 +126,7 @@ def _blobs(folder: Path, names: list[str]) -> Iterator[Copying]:
 def _store_blob(draft: Path, chunk: BlobChunk) -> None:
     try:
         if transfer.receive(draft, chunk):
-            checkpoints.check_blob(draft, chunk["name"])
+            checkpoints.read_blob(draft, chunk["name"], keep=False)
     except (OSError, checkpoints.Damaged):
         shutil.rmtree(draft, ignore_errors=True)  # reported at the seal
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import hashlib
-import json
 import os
 import re
 import shutil
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+from tflaunch.store.files import read_records
 
 
 class _Inside:
@@ -52,10 +53,8 @@ class RunPaths:
 
     def worker_logs(self) -> dict[tuple[int, int], Path]:
         """By attempt and rank, in order."""
-        matches = (
-            (re.search(r"attempt-([0-9]+)/rank-([0-9]+)\.log$", str(path)), path) for path in self.logs.glob("*/*")
-        )
-        return dict(sorted(((int(match[1]), int(match[2])), path) for match, path in matches if match))
+        matches = (re.search(r"attempt-([0-9]+)/rank-([0-9]+)\.log$", str(path)) for path in self.logs.glob("*/*"))
+        return dict(sorted(((int(match[1]), int(match[2])), Path(match.string)) for match in matches if match))
 
     def worker_stack(self, attempt: int, rank: int) -> Path:
         return self.scratch(attempt) / f"stack-{rank}"
@@ -76,8 +75,7 @@ class RunPaths:
         for scratch in self.internal.glob("attempt-[0-9]*"):
             if int(scratch.name.partition("-")[2]) >= before:
                 continue
-            with suppress(OSError, ValueError):
-                for link in map(json.loads, (scratch / "links").read_text().splitlines()):
-                    if os.path.islink(link):
-                        os.unlink(link)
+            with suppress(OSError):
+                for link in filter(os.path.islink, read_records(scratch / "links")):
+                    os.unlink(link)
             shutil.rmtree(scratch, ignore_errors=True)

@@ -1,13 +1,14 @@
 """Dataclasses that are stored as JSON, such as a run's settings. A damaged file is an error that names it."""
 
 import json
-from dataclasses import is_dataclass
+from dataclasses import asdict, is_dataclass
 from pathlib import Path
 from types import UnionType
 from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from tflaunch.config.run import FORMAT, RunConfig
 from tflaunch.errors import DamagedFile, UsageError
+from tflaunch.store.files import write_atomically
 from tflaunch.store.paths import RunPaths
 
 T = TypeVar("T")
@@ -23,6 +24,10 @@ def config(paths: RunPaths) -> RunConfig:
 def env(paths: RunPaths) -> dict[str, str]:
     remedy = 'Write the run\'s variables into it, as {"NAME": "value"}, or {} if it had none'
     return load(paths.env, dict[str, str], remedy)
+
+
+def save(path: Path, record: Any, **more: int) -> None:
+    write_atomically(path, json.dumps({**more, **asdict(record)}).encode())
 
 
 def load(path: Path, kind: type[T], remedy: str, newest_format: int | None = None) -> T:

@@ -72,10 +72,6 @@ def header(config: RunConfig) -> events.Run:
     }
 
 
-def state_event(state: str, message: str) -> events.State:
-    return {"type": "state", "state": state, "message": message}
-
-
 def begin_journal(paths: RunPaths, config: RunConfig) -> None:
     """Give the journal what it lacks, if it is new or damaged. An attempt's number must never be used twice."""
     writer = journal.JournalWriter(paths)

@@ -15,20 +15,12 @@ from tflaunch.supervisor import launches, reachability
 from tflaunch.supervisor.connection import Connection, Context, Received, close_all, version_mismatch
 from tflaunch.supervisor.conversation import Conversation, Steps
 from tflaunch.supervisor.loop import Inbox, Supervisor
-from tflaunch.supervisor.policy.state import (
-    Connect,
-    Disconnect,
-    HostAction,
-    HostState,
-    Launch,
-    Limits,
-    Outcome,
-    Send,
-    State,
-)
+from tflaunch.supervisor.policy import state as policy
+from tflaunch.supervisor.policy.state import Connect, Disconnect, HostAction, Launch, Outcome, Send, State
 from tflaunch.supervisor.recorder import Recorder
 from tflaunch.transports import shipment, slurm
 from tflaunch.wire.channel import Poller
+from tflaunch.wire.events import notice
 from tflaunch.wire.messages import RunOrder
 
 
@@ -41,12 +33,11 @@ def supervisor_of(paths: RunPaths, *, fresh: bool, launch: int | None = None) ->
     summary, was_cut_off = recorder.journal.summary, recorder.take_charge(fresh=fresh)
     first, remote = summary.next_attempt, config.has_remote_hosts
     hosts = {
-        host.name: HostState(remote and not host.is_local, host.spare, host.workers or len(host.gpus or [0]))
+        host.name: policy.HostState(remote and not host.is_local, host.spare, host.workers or len(host.gpus or [0]))
         for host in config.hosts
     }
-    state = State(
-        Limits(config.max_restarts, config.hang_timeout, config.min_workers), config.workers, hosts, first - 1
-    )
+    limits = policy.Limits(config.max_restarts, config.hang_timeout, config.min_workers)
+    state = State(limits, config.workers, hosts, first - 1)
     state.next_is_restart = summary.launched and (launch in (None, first) or was_cut_off)
     files = shipment.gather(config) if remote else None
     context = Context(Poller(), paths, config, env, first if launch is None else launch, files)
@@ -144,7 +135,7 @@ class AgentHosts:
         if config.has_remote_hosts and known_step is not None and not checkpoints.scan(self._context.checkpoints):
             known_step = None
             said = "no checkpoint had been copied from the chief's host yet. If that host is lost, training starts over"
-            self.inbox.append(("", {"type": "notice", "message": said, "level": "warning"}))
+            self.inbox.append(("", notice(said)))
         endpoints = [placement.endpoint(network.addresses[name], port) for name in hosts for port in ports[name]]
         gpus = [(one.host.name, one.share.gpu) for one in assigned]
         plan = launches.plan(attempt, self._context, self._summary, known_step, network.peers, gpus)

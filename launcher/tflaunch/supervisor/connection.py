@@ -16,8 +16,8 @@ from tflaunch.config.placement import Machine
 from tflaunch.config.run import HostConfig, RunConfig
 from tflaunch.store import mirror, transfer
 from tflaunch.store.paths import RunPaths
-from tflaunch.transports import local, slurm, ssh
-from tflaunch.transports.link import Link, Loss, Route
+from tflaunch.transports import slurm, ssh
+from tflaunch.transports.link import LOCAL, Link, Loss, Route
 from tflaunch.transports.shipment import Shipment
 from tflaunch.wire import messages
 from tflaunch.wire.channel import Poller
@@ -27,7 +27,7 @@ AGENT_EXIT_TIME = 5.0
 PROGRESS_INTERVAL = 3.0
 OUTPUTS = "outputs"
 _MISSING = re.compile(
-    "no such file|not ?found|not find|not exist|no module|no files|(cannot|unable to) (open|read)", re.IGNORECASE
+    "(?i)no such file|not ?found|not find|not exist|no module|no files|(cannot|unable to) (open|read)"
 )
 
 Received = messages.News | messages.HostReady | messages.Answer  # what a connection does not handle itself
@@ -62,7 +62,7 @@ class Context:
 
     def route(self, host: HostConfig) -> Route:
         if host.is_local:
-            return local.route()
+            return LOCAL
         return slurm.route(host) if self.config.in_allocation else ssh.route(host, self.config.remote)
 
 
@@ -159,9 +159,9 @@ class Connection:
                         told = time.monotonic()
                         self._warn(f"{self.host.name}: sent {text.size(sent)} of {text.size(total)}", "info")
             except (OSError, ValueError):
-                reason = f"{name} has changed here since the run began, so it would get other files than the rest"
+                reason = f"{name} has changed here since the run began, so it would get other files than the rest. "
                 self._emit(
-                    {"type": "unusable", "check": "files", "reason": f"{reason}. `tflaunch restart` takes the change"}
+                    {"type": "unusable", "check": "files", "reason": reason + "`tflaunch restart` takes the change"}
                 )
                 return
         yield {"type": "shipped"}

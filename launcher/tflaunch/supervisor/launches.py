@@ -16,6 +16,8 @@ from tflaunch.wire.messages import WorkerStart
 from tflaunch.wire.peers import AttemptPlan
 from tflaunch.wire.settings import SETTINGS_VARIABLE, Training, WorkerSettings
 
+Gpus = list[tuple[str, str | None]]  # each rank's host and GPU
+
 
 @dataclass(frozen=True)
 class Assignment:
@@ -35,14 +37,9 @@ def assign(config: RunConfig, hosts: Sequence[str], machines: Mapping[str, Machi
 
 
 def plan(
-    attempt: int,
-    context: Context,
-    summary: Summary,
-    step: int | None,
-    peers: list[str],
-    gpus: list[tuple[str, str | None]],
+    attempt: int, context: Context, summary: Summary, step: int | None, peers: list[str], gpus: Gpus
 ) -> AttemptPlan:
-    """What all hosts are told alike. `gpus` has each rank's host and GPU."""
+    """What all hosts are told alike."""
     return {
         "type": "launch",
         "attempt": attempt,

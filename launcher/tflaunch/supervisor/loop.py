@@ -16,6 +16,7 @@ from tflaunch.supervisor.connection import PING_INTERVAL, Context
 from tflaunch.supervisor.policy import decide
 from tflaunch.supervisor.policy.state import Action, HostAction, Input, Outcome, State
 from tflaunch.supervisor.recorder import Recorder
+from tflaunch.wire.events import Worker
 from tflaunch.wire.messages import News, RunOrder
 
 TICK = 0.1
@@ -111,9 +112,7 @@ class Supervisor:
                 return state, []
             case "started":
                 if event.get("attempt", state.attempt) == state.attempt:
-                    self.recorder.append(
-                        {"type": "worker", "rank": event["rank"], "state": "starting", "pid": event["pid"]}
-                    )
+                    self.recorder.append(Worker(type="worker", rank=event["rank"], state="starting", pid=event["pid"]))
                 return state, []
             case "beat" if state.phase in ("running", "judging"):
                 for row in event["workers"]:

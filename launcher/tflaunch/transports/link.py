@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-import signal
 import subprocess
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,7 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tflaunch.wire.channel import Channel, Poller
+from tflaunch import processes
+from tflaunch.store.files import read_end
+from tflaunch.wire.channel import Channel, OnMessage, Poller
 from tflaunch.wire.messages import Order
 
 
@@ -33,15 +35,13 @@ class Route:
     library: bytes = b""  # written next, if that asks for it
 
 
+OnLoss = Callable[[Loss], None]
+# On this machine, under tflaunch's own interpreter.
+LOCAL = Route([sys.executable, "-m", "tflaunch.agent"], lambda _, code: Loss(f"its agent ended with status {code}"))
+
+
 class Link:
-    def __init__(
-        self,
-        poller: Poller,
-        route: Route,
-        log: Path,
-        on_message: Callable[[Any], None],
-        on_loss: Callable[[Loss], None],
-    ) -> None:
+    def __init__(self, poller: Poller, route: Route, log: Path, on_message: OnMessage, on_loss: OnLoss) -> None:
         self._route, self._log, self._on_message, self._on_loss = route, log, on_message, on_loss
         (read_fd, their_stdout), (their_stdin, write_fd) = os.pipe(), os.pipe()
         with open(log, "ab") as stderr:
@@ -79,11 +79,8 @@ class Link:
     def _closed(self) -> None:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(0.2)
-        errors = ""
-        with suppress(OSError), open(self._log, "rb") as log:
-            # Once the agent has run, only the last words can be about the connection.
-            log.seek(max(self._log_start, log.seek(0, os.SEEK_END) - 4000))
-            errors = log.read().decode(errors="replace")
+        errors = read_end(self._log, 4000, self._log_start)
+        # Once the agent has run, only the last words can be about the connection.
         last = errors.strip().rpartition("\n")[2]
         said = errors if self._held is not None else last if "onnection" in last or "Error" in last else ""
         self._on_loss(self._route.explain(said, self._process.returncode))
@@ -97,6 +94,5 @@ class Link:
         try:
             self._process.wait(max(0.0, deadline - time.monotonic()))
         except subprocess.TimeoutExpired:
-            with suppress(OSError):
-                os.killpg(self._process.pid, signal.SIGKILL)  # with the ssh of any jump host
+            processes.send(-self._process.pid)  # with the ssh of any jump host
             self._process.wait()

@@ -49,9 +49,7 @@ class Shipment:
         for word in filter(None, (part for match in matches for part in match)):
             named = Path(os.path.normpath(project / word))
             for path in filter(os.path.exists, (named, beside_script / word, beside_script / f"{word}.py")):
-                if rule := next(
-                    (self.left_out[above] for above in (path, *path.parents) if above in self.left_out), None
-                ):
+                for rule in filter(None, map(self.left_out.get, (path, *path.parents))):
                     return f"{os.path.relpath(path, project)} was not sent to the host, because of {rule}. {fix}"
             is_elsewhere = os.path.isabs(word) or not named.is_relative_to(project)
             if is_elsewhere and len(named.parts) > 2 and os.path.exists(named) and not word.endswith(".py"):
@@ -72,19 +70,15 @@ def gather(config: RunConfig) -> Shipment:
         _walk(shipment, folder, _inherited_rules(folder), frozenset())
     for path in (script, *include):
         _walk(shipment, path, None, frozenset())
-    shipment.left_out = {
-        path: rule for path, rule in shipment.left_out.items() if not any(map(path.is_relative_to, include))
-    }
+    for path in [path for path in shipment.left_out if any(map(path.is_relative_to, include))]:
+        del shipment.left_out[path]
     _refuse_huge(shipment, config.remote.max_upload)
     return shipment
 
 
 def _rules_in(folder: Path) -> Rules:
-    files = [
-        (name, (folder / name).read_text("utf-8-sig", "replace").splitlines())
-        for name in IGNORE_FILES
-        if (folder / name).is_file()
-    ]
+    names = [name for name in IGNORE_FILES if (folder / name).is_file()]
+    files = [(name, (folder / name).read_text("utf-8-sig", "replace").splitlines()) for name in names]
     try:
         return [(folder, name, lines, GitIgnoreSpec.from_lines(lines)) for name, lines in files]
     except ValueError as error:

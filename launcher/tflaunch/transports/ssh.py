@@ -59,10 +59,9 @@ def library() -> tuple[str, bytes]:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for path in sorted(_PACKAGE.rglob("*.py")):
-            if path.parent == _PACKAGE or path.relative_to(_PACKAGE).parts[0] in _TRAVELS:
-                archive.writestr(
-                    zipfile.ZipInfo(str(path.relative_to(_PACKAGE.parent))), path.read_bytes(), zipfile.ZIP_DEFLATED
-                )
+            name = path.relative_to(_PACKAGE.parent)
+            if path.parent == _PACKAGE or name.parts[1] in _TRAVELS:
+                archive.writestr(zipfile.ZipInfo(str(name)), path.read_bytes(), zipfile.ZIP_DEFLATED)
     return hashlib.sha256(buffer.getvalue()).hexdigest()[:16], buffer.getvalue()
 
 

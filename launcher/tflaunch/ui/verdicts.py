@@ -18,7 +18,6 @@ def print_verdict(verdict: Verdict) -> None:
     if hidden := len(verdict.rows) - len(shown):
         lines.append(f"and {text.plural(hidden, 'variable')} with smaller differences")
     lines += [f"tflaunch: warning: {notice}" for notice in verdict.notices]
-    lines += filter(
-        None, [verdict.detail, verdict.reference and f"tflaunch: {verdict.reference}", f"tflaunch: {verdict.message}"]
-    )
+    lines += filter(None, [verdict.detail, verdict.reference and f"tflaunch: {verdict.reference}"])
+    lines.append(f"tflaunch: {verdict.message}")
     Printer().write(text.printable("\n".join(lines)) + "\n")

@@ -12,6 +12,8 @@ MAX_LINE = 64 * 2**20
 _READ_SIZE = 2**18
 
 Sent = TypeVar("Sent", bound=Mapping[str, object])
+OnMessage = Callable[[Any], None]
+OnClose = Callable[[], None]
 
 
 def encode(message: Mapping[str, object]) -> bytes:
@@ -39,14 +41,7 @@ class Poller:
 class Channel(Generic[Sent]):
     """Owns two descriptors. Lines that are not messages, such as a login banner, are dropped."""
 
-    def __init__(
-        self,
-        poller: Poller,
-        read_fd: int,
-        write_fd: int,
-        on_message: Callable[[Any], None],
-        on_close: Callable[[], None],
-    ) -> None:
+    def __init__(self, poller: Poller, read_fd: int, write_fd: int, on_message: OnMessage, on_close: OnClose) -> None:
         self._poller, self._read_fd, self._write_fd = poller, read_fd, write_fd
         self._on_message, self._on_close = on_message, on_close
         self._incoming, self._outgoing = bytearray(), bytearray()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from tflaunch.wire import reports
+from tflaunch.wire.reports import Journaled
 
 if TYPE_CHECKING:
     from typing_extensions import NotRequired
@@ -27,13 +28,8 @@ UserRequest = Stop | Scale  # what a command leaves in the run's folder
 
 
 class _Stamped(TypedDict, total=False):
-    time: float  # set by the journal's writer, so every stored event has it
-    origin: list[str | int]  # of a copied event: the pod, and the place in its log
-
-
-class _FromWorker(_Stamped, total=False):
-    attempt: int
-    rank: int
+    time: float  # see `reports.Stamped`
+    origin: list[str | int]
 
 
 class Run(_Stamped):
@@ -141,27 +137,6 @@ class Recap(_Stamped):
     summary: dict[str, Any]  # for `Summary.from_dict`
 
 
-class Notice(_FromWorker):
-    type: Literal["notice"]
-    message: str
-    level: NotRequired[str]  # "info", or else it is a warning
-
-
-class Epoch(_FromWorker, reports.Epoch): ...
-
-
-class Checkpoint(_FromWorker, reports.Checkpoint): ...
-
-
-class Resumed(_FromWorker, reports.Resumed): ...
-
-
-class File(_FromWorker, reports.File): ...
-
-
-class Tracker(_FromWorker, reports.Tracker): ...
-
-
 class Log(_Stamped):
     """Only in the output of `tflaunch worker --events`: the lines that follow are this attempt's."""
 
@@ -170,5 +145,16 @@ class Log(_Stamped):
     rank: int
 
 
-Reported = Epoch | Checkpoint | Resumed | File | Tracker | Notice  # copied from what a worker or an agent says
-Event = Run | Supervisor | Job | Queued | Attempt | State | Worker | Progress | Failure | Request | Recap | Reported
+Event = Run | Supervisor | Job | Queued | Attempt | State | Worker | Progress | Failure | Request | Recap | Journaled
+
+
+def state_event(state: str, message: str = "") -> State:
+    return {"type": "state", "state": state, "message": message}
+
+
+def notice(message: str, level: str = "warning") -> reports.Notice:
+    return {"type": "notice", "message": message, "level": level}
+
+
+def failure(attempt: int, rank: int | None, host: str | None, kind: str, message: str, detail: str = "") -> Failure:
+    return Failure(type="failure", attempt=attempt, rank=rank, host=host, kind=kind, message=message, detail=detail)

@@ -336,12 +336,7 @@ class LogChunk(OfWorker):
     data: str  # base64
 
 
-class _Ending(OfWorker, total=False):
-    tail: str  # the end of its log
-    missing: str | None  # added by the supervisor: why a file that the log names is not on that host
-
-
-class WorkerExited(_Ending):
+class WorkerExited(reports.Ending):
     type: Literal["exited"]
     code: int
     asked: bool  # to stop
@@ -349,17 +344,7 @@ class WorkerExited(_Ending):
     peak: int  # bytes of memory
 
 
-class WorkerFailed(_Ending, reports.Error): ...
-
-
-class WorkerStopped(OfWorker, reports.Stopped): ...
-
-
-class WorkerDone(OfWorker, reports.Done):
-    """Also said for a worker without our code in it, which has exited with 0 though nobody asked it to stop."""
-
-
-class WorkerFrozen(OfWorker):
+class WorkerFrozen(reports.Stamped):
     type: Literal["frozen"]
 
 
@@ -369,7 +354,7 @@ class WorkerStack(OfWorker):
 
 
 Answer = PortsReply | DialReply | BareReply
-WorkerNews = WorkerExited | WorkerFailed | WorkerStopped | WorkerDone | WorkerFrozen | WorkerStack
+WorkerNews = WorkerExited | reports.Error | reports.Stopped | reports.Done | WorkerFrozen | WorkerStack
 HostNews = WorkerNews | Beat | ClearReply | BareNews | HostFault  # for the policy
-News = HostNews | WorkerStarted | events.Reported
+News = HostNews | WorkerStarted | reports.Journaled
 FromAgent = News | HostReady | Answer | FilesNeeded | LogChunk | OutputChunk | Copying

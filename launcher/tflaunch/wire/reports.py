@@ -1,4 +1,4 @@
-"""What a worker says. Its agent adds `attempt` and `rank`, and passes all but `ToAgent` on to the supervisor."""
+"""What a worker says. Its agent passes all but `ToAgent` on, and the supervisor journals what is `Journaled`."""
 
 from __future__ import annotations
 
@@ -7,10 +7,19 @@ from typing import TYPE_CHECKING, Literal, TypedDict
 if TYPE_CHECKING:
     from typing_extensions import NotRequired
 
-# What a worker is doing decides how long it may take: see `supervisor.hangs`.
+# What a worker is doing decides how long it may take: see `supervisor.policy.hangs`.
 Phase = Literal["script", "prepare", "train", "callback", "loop"]
 ErrorKind = Literal["exception", "exit", "diverged"]
 Metrics = dict[str, "float | None"]  # None for NaN and infinity
+
+
+class Stamped(TypedDict, total=False):
+    """What is added to a report on its way. Every event in a journal has `time`."""
+
+    attempt: int  # by the agent
+    rank: int
+    time: float  # by the journal's writer
+    origin: list[str | int]  # of an event that is copied from a pod: the pod, and the place in its log
 
 
 class Plan(TypedDict, total=False):
@@ -37,20 +46,28 @@ class Progress(Plan):
     metrics: Metrics
 
 
-class Done(TypedDict):
-    """The script has reached its end, with its threads and exit hooks. A run succeeds only on this word."""
+class Done(Stamped):
+    """The script has reached its end, with its threads and exit hooks. A run succeeds only on this word.
+
+    The agent says it for a worker without our code in it, which has exited with 0 though nobody asked it to stop.
+    """
 
     type: Literal["done"]
 
 
-class Stopped(TypedDict):
+class Stopped(Stamped):
     """The worker has left at an agreed step."""
 
     type: Literal["stopped"]
     signalled: int | None  # the rank whose SIGTERM asked for it
 
 
-class Error(TypedDict):
+class Ending(Stamped, total=False):
+    tail: str  # added by the agent: the end of the worker's log
+    missing: str | None  # added by the supervisor: why a file that the log names is not on that host
+
+
+class Error(Ending):
     type: Literal["error"]
     kind: ErrorKind
     message: str
@@ -60,7 +77,7 @@ class Error(TypedDict):
     blame: NotRequired[int]  # the rank that differs
 
 
-class Epoch(TypedDict):
+class Epoch(Stamped):
     type: Literal["epoch"]
     fit: int
     epoch: int
@@ -68,27 +85,27 @@ class Epoch(TypedDict):
     metrics: Metrics
 
 
-class Checkpoint(TypedDict):
+class Checkpoint(Stamped):
     type: Literal["checkpoint"]
     step: int
     name: str
     cost: float  # seconds
 
 
-class Resumed(TypedDict):
+class Resumed(Stamped):
     type: Literal["resumed"]
     step: int
     finished: bool
 
 
-class File(TypedDict):
+class File(Stamped):
     """The script has written a model or a log."""
 
     type: Literal["file"]
     path: str
 
 
-class Tracker(TypedDict):
+class Tracker(Stamped):
     """The script has begun a task in an experiment tracker, which later attempts continue."""
 
     type: Literal["tracker"]
@@ -96,10 +113,10 @@ class Tracker(TypedDict):
     id: str
 
 
-class Notice(TypedDict):
+class Notice(Stamped):
     type: Literal["notice"]
     message: str
-    level: str
+    level: NotRequired[str]  # "info", or else it is a warning
 
 
 class ImportEnv(TypedDict):
@@ -109,18 +126,12 @@ class ImportEnv(TypedDict):
     env: dict[str, str]
 
 
-class Exec(TypedDict):
-    """The script replaces itself with another program."""
+class Leaving(TypedDict):
+    """The script replaces itself with another program, or has ended after it handled a SIGTERM by itself."""
 
-    type: Literal["exec"]
-
-
-class Interrupted(TypedDict):
-    """The script has ended after it handled a SIGTERM by itself."""
-
-    type: Literal["interrupted"]
+    type: Literal["exec", "interrupted"]
 
 
 Journaled = Epoch | Checkpoint | Resumed | File | Tracker | Notice
-ToAgent = ImportEnv | Exec | Interrupted
+ToAgent = ImportEnv | Leaving
 Report = Progress | Done | Stopped | Error | Journaled | ToAgent

@@ -22,6 +22,9 @@ from tflaunch.wire import events, messages, peers
 
 PROGRESS_INTERVAL = 1.0
 MAX_REFUSALS_TOLD = 8
+# What a rank may tell the supervisor. All else is passed over, so that no follower can give the policy's own inputs.
+PASSED_ON = {"beat", "cleared", "lost", "unusable", "pause", "started", "done", "stopped", "error", "exited", "frozen"}
+PASSED_ON |= {"stack", "epoch", "checkpoint", "resumed", "file", "tracker", "notice"}
 
 
 class JoiningHosts:
@@ -126,9 +129,8 @@ class JoiningHosts:
             )
         except OSError as error:
             if waited > PORT_TIME:
-                self.inbox.append(
-                    ("", {"type": "abort", "message": f"cannot listen on {cluster.own}: {error.strerror}"})
-                )
+                reason = f"cannot listen on {cluster.own}: {error.strerror}"
+                self.inbox.append(("", {"type": "abort", "message": reason}))
 
     def _stop_listening(self) -> None:
         if self._listener:
@@ -158,10 +160,8 @@ class JoiningHosts:
         """Take a follower's message. It speaks only for its own rank, and its addresses will pass the port filter."""
         try:
             if decoded["type"] == "ready":
-                addresses = [
-                    *(str(ipaddress.ip_address(str(one))) for one in decoded["addresses"]),
-                    self._links[host].address,
-                ]
+                given = [str(ipaddress.ip_address(str(one))) for one in decoded["addresses"]]
+                addresses = [*given, self._links[host].address]
                 gpu = str(decoded.get("gpu") or "") or None
                 decoded = {"type": "ready", "addresses": addresses, "versions": dict(decoded["versions"]), "gpu": gpu}
             rows = decoded["workers"] if decoded["type"] == "beat" else [decoded]
@@ -172,42 +172,21 @@ class JoiningHosts:
             self.inbox.append((host, malformed(error)))
 
     def _receive(self, host: str, message: peers.FromFollower) -> None:
-        """All other types are passed over, so that no follower can give the policy's own inputs."""
-        match message["type"]:
-            case "ready":
-                self._facts[host] = message
-                self._admit(host)
-            case "terminated":
-                self.on_signal(signal.SIGTERM)
-            case (
-                "beat"
-                | "cleared"
-                | "lost"
-                | "unusable"
-                | "pause"
-                | "started"
-                | "done"
-                | "stopped"
-                | "error"
-                | "exited"
-                | "frozen"
-                | "stack"
-                | "epoch"
-                | "checkpoint"
-                | "resumed"
-                | "file"
-                | "tracker"
-                | "notice"
-            ):
-                self.inbox.append((host, message))
+        if message["type"] == "ready":
+            self._facts[host] = message
+            self._admit(host)
+        elif message["type"] == "terminated":
+            self.on_signal(signal.SIGTERM)
+        elif message["type"] in PASSED_ON:
+            self.inbox.append((host, message))
 
     def _admit(self, host: str) -> None:
         own, facts = self._cluster.own, self._facts
         for other in [] if own not in facts else list(facts) if host == own else [host]:
-            reason = version_mismatch(facts[other]["versions"], own, facts[own]["versions"])
-            self.inbox.append(
-                (other, {"type": "unusable", "reason": reason} if reason else {"type": "admitted", "slots": 1})
-            )
+            if reason := version_mismatch(facts[other]["versions"], own, facts[own]["versions"]):
+                self.inbox.append((other, {"type": "unusable", "reason": reason}))
+            else:
+                self.inbox.append((other, {"type": "admitted", "slots": 1}))
 
     # The journal
 
@@ -221,9 +200,8 @@ class JoiningHosts:
             case "state" if not self.ends_the_run(event["state"]):
                 event = {**event, "state": "recovering", "message": ""}
             case "progress":
-                if self._now - self._progress_at < PROGRESS_INTERVAL and event.get("step") != event.get(
-                    "total_steps", 0
-                ):
+                is_last = event.get("step") == event.get("total_steps", 0)
+                if self._now - self._progress_at < PROGRESS_INTERVAL and not is_last:
                     return
                 self._progress_at = self._now
             case "notice":

@@ -63,12 +63,9 @@ class OwnAgent:
             case "ready":
                 every = placement.divide(agent.host, agent.machine, len(cluster.neighbours), self._context.config.cores)
                 self._share = share = every[cluster.neighbours.index(cluster.rank)]
-                self.ready = {
-                    "type": "ready",
-                    "gpu": share.gpu,
-                    "versions": agent.versions,
-                    "addresses": message["addresses"],
-                }
+                self.ready = PeerReady(
+                    type="ready", gpu=share.gpu, versions=agent.versions, addresses=message["addresses"]
+                )
                 self._emit(self.ready)
                 return
             case "cleared":

@@ -10,14 +10,14 @@ import shlex
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tflaunch.backends.external.cluster import Cluster
 from tflaunch.config.run import RunConfig
 from tflaunch.errors import UsageError
-from tflaunch.store import checkpoints, ownership
-from tflaunch.store.files import try_lock, write_atomically
+from tflaunch.store import checkpoints, ownership, stored
+from tflaunch.store.files import try_lock
 from tflaunch.store.supervision import LOCK_TIME
 
 FORMAT = 1
@@ -34,7 +34,7 @@ class GroupRecord:
     trackers: dict[str, str] = field(default_factory=dict)
 
     def save(self, folder: Path) -> None:
-        write_atomically(folder / FILE, json.dumps({"format": FORMAT, **asdict(self)}).encode())
+        stored.save(folder / FILE, self, format=FORMAT)
 
     def save_if_possible(self, folder: Path) -> None:
         with suppress(OSError):
@@ -88,7 +88,7 @@ def claim(folder: Path, config: RunConfig, seed: int | None) -> GroupRecord:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         old, saved = _read(folder), checkpoints.scan(folder)
         if saved:
-            _require_same_run(folder, old, record, config, seed)
+            _require_same(folder, old, record, config, seed)
         if old and (saved or (old.arguments == record.arguments and seed in (None, old.seed))):
             record = old
         record.attempt = max([old.attempt if old else -1, *(position.attempt for position in saved)])
@@ -107,9 +107,7 @@ def _read(folder: Path) -> GroupRecord | None:
     return None
 
 
-def _require_same_run(
-    folder: Path, old: GroupRecord | None, new: GroupRecord, config: RunConfig, seed: int | None
-) -> None:
+def _require_same(folder: Path, old: GroupRecord | None, new: GroupRecord, config: RunConfig, seed: int | None) -> None:
     if old is None:
         what = "a run that `tflaunch worker` has no record of"
     elif old.arguments != new.arguments:

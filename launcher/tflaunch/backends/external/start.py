@@ -27,7 +27,7 @@ from tflaunch.supervisor.loop import Supervisor
 from tflaunch.supervisor.policy.state import HostState, Limits, State
 from tflaunch.supervisor.recorder import Recorder
 from tflaunch.wire.channel import Poller
-from tflaunch.wire.events import Failure
+from tflaunch.wire.events import failure
 
 
 def work(config: RunConfig, env: dict[str, str], cluster: Cluster, *, seed: int | None, events: bool) -> int:
@@ -77,17 +77,7 @@ def _lead(context: Context, cluster: Cluster, seed: int | None, output: Output, 
     recorder.journal.listeners.append(hosts.tell)
     if was_cut_off:
         said = f"rank 0 on {cluster.own} was lost, and has been started again."
-        recorder.append(
-            Failure(
-                type="failure",
-                attempt=summary.attempt,
-                rank=0,
-                host=cluster.own,
-                kind="host_lost",
-                message=said,
-                detail="",
-            )
-        )
+        recorder.append(failure(summary.attempt, 0, cluster.own, "host_lost", said))
     if not config.checkpoint_dir:
         output.say(f"checkpoints go to {paths.checkpoints}. If this machine can be replaced, give --checkpoint-dir")
     limits = Limits(config.max_restarts, config.hang_timeout, hosts_are_replaced=True)

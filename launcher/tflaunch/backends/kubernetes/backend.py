@@ -11,15 +11,14 @@ from dataclasses import replace
 from tflaunch import text
 from tflaunch.backends.kubernetes import manifests
 from tflaunch.backends.kubernetes.kubectl import Kubectl, KubectlError
-from tflaunch.backends.kubernetes.launch import Submission
+from tflaunch.backends.kubernetes.submission import Submission
 from tflaunch.config.run import JOIN_SECRET_VARIABLE, RunConfig
 from tflaunch.errors import UsageError
 from tflaunch.store import runs, supervision
 from tflaunch.store.files import try_lock
 from tflaunch.store.journal import fold
 from tflaunch.store.paths import RunPaths
-from tflaunch.store.supervision import state_event
-from tflaunch.wire.events import State
+from tflaunch.wire.events import State, state_event
 
 SHARES_FILES = IN_ALLOCATION = False
 FIXED_SIZE = "a Job has a fixed size"

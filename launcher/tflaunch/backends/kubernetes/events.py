@@ -62,9 +62,8 @@ def parse(line: bytes) -> Event | Log | None:
 
 def is_echoed(event: Event) -> bool:
     """Whether rank 0 also says it in words, for those who read the pod's log."""
-    return event["type"] in ("attempt", "resumed", "notice", "failure") or (
-        event["type"] == "state" and event["state"] in ENDED
-    )
+    is_end = event["type"] == "state" and event["state"] in ENDED
+    return is_end or event["type"] in ("attempt", "resumed", "notice", "failure")
 
 
 def ranks(event: Event) -> list[int]:

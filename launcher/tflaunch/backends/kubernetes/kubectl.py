@@ -42,9 +42,8 @@ class Kubectl:
         contexts = {entry["name"]: entry["context"] for entry in known.get("contexts") or []}
         if context not in contexts:
             problem = f'no context "{context}"' if context else "no current context"
-            raise UsageError(
-                f'kubectl has {problem}. Set "context" under "kubernetes" to one of `kubectl config get-contexts`.'
-            )
+            fix = 'Set "context" under "kubernetes" to one of `kubectl config get-contexts`.'
+            raise UsageError(f"kubectl has {problem}. {fix}")
         return replace(kubectl, context=context, namespace=namespace or contexts[context].get("namespace") or "default")
 
     def start(self, *args: str, **options: Any) -> subprocess.Popen[bytes]:

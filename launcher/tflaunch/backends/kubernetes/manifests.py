@@ -44,17 +44,10 @@ def build(config: RunConfig, env: dict[str, str], name: str, namespace: str | No
     def make(version: str, kind: str, **body: Any) -> Object:
         return {"apiVersion": version, "kind": kind, "metadata": metadata, **body}
 
-    policy = {
-        "podSelector": {"matchLabels": own},
-        "policyTypes": ["Ingress"],
-        "ingress": [{"from": [{"podSelector": {"matchLabels": own}}]}],
-    }
-    service = {
-        "clusterIP": "None",
-        "publishNotReadyAddresses": True,
-        "selector": own,
-        "ports": [{"name": "workers", "port": PORT}],
-    }
+    pods = {"podSelector": {"matchLabels": own}}
+    policy = {**pods, "policyTypes": ["Ingress"], "ingress": [{"from": [pods]}]}
+    ports = [{"name": "workers", "port": PORT}]
+    service = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": own, "ports": ports}
     template = {"metadata": {"labels": labels}, "spec": _pod(config, env, name)}
     return [
         *([make("v1", "Secret", immutable=True, stringData=env)] if env else []),

@@ -10,7 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from tflaunch.backends.kubernetes import events
-from tflaunch.backends.kubernetes.launch import Submission
+from tflaunch.backends.kubernetes.submission import Submission
 from tflaunch.store.paths import RunPaths
 from tflaunch.wire.events import Event
 
@@ -32,6 +32,9 @@ class Cursor:
     loss_told: bool = False
 
 
+OnEvent = Callable[[Event, Cursor], None]
+
+
 @lru_cache(maxsize=16)
 def _seconds(clock: bytes, zone: bytes) -> int:
     return int(datetime.fromisoformat((clock + zone.replace(b"Z", b"+00:00")).decode()).timestamp())
@@ -47,12 +50,7 @@ class PodOutput:
     """Takes the bytes of one `kubectl logs --timestamps`."""
 
     def __init__(
-        self,
-        paths: RunPaths,
-        launch: Submission,
-        cursor: Cursor,
-        on_event: Callable[[Event, Cursor], None],
-        save: Callable[[], None],
+        self, paths: RunPaths, launch: Submission, cursor: Cursor, on_event: OnEvent, save: Callable[[], None]
     ) -> None:
         self.cursor = cursor
         self._paths, self._launch, self._on_event, self._save = paths, launch, on_event, save

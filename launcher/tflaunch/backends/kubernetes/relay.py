@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 
 from tflaunch.backends.kubernetes import events
-from tflaunch.backends.kubernetes.launch import Submission
 from tflaunch.backends.kubernetes.output import Cursor
+from tflaunch.backends.kubernetes.submission import Submission
 from tflaunch.errors import DamagedFile
 from tflaunch.store import stored
 from tflaunch.store.files import write_atomically

@@ -1,5 +1,6 @@
 """The `kubectl logs` processes that fetch the pods' output."""
 
+import math
 import os
 import select
 import subprocess
@@ -50,10 +51,8 @@ class _Stream:
 class Streams:
     """At most one for each rank, so that a pod's events come before those of the pod that replaces it."""
 
-    def __init__(
-        self, kubectl: Kubectl, cursors: dict[str, Cursor], make_output: Callable[[Cursor], PodOutput]
-    ) -> None:
-        self._kubectl, self._cursors, self._make_output = kubectl, cursors, make_output
+    def __init__(self, kubectl: Kubectl, cursors: dict[str, Cursor], output_of: Callable[[Cursor], PodOutput]) -> None:
+        self._kubectl, self._cursors, self._output_of = kubectl, cursors, output_of
         self._open: dict[int, _Stream] = {}
         self._closed_at: dict[str, float] = {}
         self._tries: Counter[tuple[str, bool]] = Counter()  # fruitless ones in a row, before and after a pod's end
@@ -87,9 +86,7 @@ class Streams:
             follows = follow and pod.rank < FOLLOWED_RANKS and not pod.ended
             if not follows and sum(not stream.follows for stream in self._open.values()) >= FETCHES_AT_ONCE:
                 continue
-            if pod.uid not in self._closed_at or time.monotonic() >= self._closed_at[pod.uid] + self._pause(
-                pod, follows
-            ):
+            if time.monotonic() >= self._closed_at.get(pod.uid, -math.inf) + self._pause(pod, follows):
                 self._start(pod, follows)
 
     def _pause(self, pod: Pod, follows: bool) -> float:
@@ -98,7 +95,7 @@ class Streams:
         return RETRY_INTERVAL if self._tries[pod.uid, pod.ended] or not (follows or pod.ended) else 0.0
 
     def _start(self, pod: Pod, follows: bool) -> None:
-        output = self._make_output(self._cursors[pod.uid])
+        output = self._output_of(self._cursors[pod.uid])
         options = [f"--container={CONTAINER}", "--timestamps", *output.since, *["--follow"] * follows]
         with suppress(KubectlError):  # the next poll fails in the same way, and tells of it
             process = self._kubectl.start("logs", pod.name, *options, stdin=subprocess.DEVNULL)

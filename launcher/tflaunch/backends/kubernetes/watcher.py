@@ -4,20 +4,20 @@ import math
 import os
 import time
 from contextlib import suppress
+from functools import partial
 
 from tflaunch import text
 from tflaunch.backends.kubernetes import events
 from tflaunch.backends.kubernetes.kubectl import KubectlError
-from tflaunch.backends.kubernetes.launch import Submission
 from tflaunch.backends.kubernetes.manifests import FINAL_EXITS, GRACE, Object
 from tflaunch.backends.kubernetes.output import PodOutput
 from tflaunch.backends.kubernetes.relay import Relay
 from tflaunch.backends.kubernetes.status import Pod, Status
 from tflaunch.backends.kubernetes.streams import Streams
+from tflaunch.backends.kubernetes.submission import Submission
 from tflaunch.store import runs
 from tflaunch.store.paths import RunPaths
-from tflaunch.store.supervision import state_event
-from tflaunch.wire.events import Failure
+from tflaunch.wire.events import failure, notice, state_event
 
 TICK = 0.1
 FASTEST_POLL = 0.5
@@ -38,9 +38,8 @@ class Watcher:
         self.paths, self.launch = paths, launch
         self.relay = relay = Relay(paths, launch)
         self.memory, self.summary = relay.memory, relay.summary
-        self.streams = Streams(
-            launch.kubectl, self.memory.cursors, lambda cursor: PodOutput(paths, launch, cursor, relay.take, relay.save)
-        )
+        output = partial(PodOutput, paths, launch, on_event=relay.take, save=relay.save)
+        self.streams = Streams(launch.kubectl, self.memory.cursors, output)
         self.status: Status | None = None  # None while the cluster does not answer
         self.outcome: tuple[str, str] | None = None
         self.pause, self.polled_at, self.saved_at = FASTEST_POLL, -math.inf, -math.inf
@@ -148,10 +147,8 @@ class Watcher:
             if self.status.job:
                 self.launch.delete("job")
             elif running and (self.memory.force or not all(pod.leaving for pod in running)):
-                hurry = ["--now"] if self.memory.force else []
-                self.launch.kubectl.run(
-                    "delete", "pods", self.launch.selector, "--wait=false", "--ignore-not-found", *hurry
-                )
+                options = ["--wait=false", "--ignore-not-found", *["--now"] * self.memory.force]
+                self.launch.kubectl.run("delete", "pods", self.launch.selector, *options)
         except KubectlError as error:
             self._notice(f"cannot stop the job, and will keep trying: {error}")
 
@@ -193,16 +190,10 @@ class Watcher:
         ending = pod.state["terminated"]
         lines = ending.get("message", "").splitlines()
         began = self.memory.cursors[pod.uid].attempt is not None
-        failure: Failure = {
-            "type": "failure",
-            "attempt": self.summary.attempt,
-            "rank": pod.rank,
-            "host": f"{self.launch.name}-{pod.rank}",
-            "kind": "oom" if ending.get("reason") == "OOMKilled" else "killed" if began else "startup",
-            "message": pod.loss() or f"pod {pod.name} failed",
-            "detail": "\n".join(line for line in lines if not line.startswith(events.MARKER.decode())),
-        }
-        self.relay.append(failure)
+        kind = "oom" if ending.get("reason") == "OOMKilled" else "killed" if began else "startup"
+        host, message = f"{self.launch.name}-{pod.rank}", pod.loss() or f"pod {pod.name} failed"
+        detail = "\n".join(line for line in lines if not line.startswith(events.MARKER.decode()))
+        self.relay.append(failure(self.summary.attempt, pod.rank, host, kind, message, detail))
 
     def _clean_up(self) -> bool:
         self._take_requests()
@@ -215,4 +206,4 @@ class Watcher:
         return True
 
     def _notice(self, message: str) -> None:
-        self.relay.append({"type": "notice", "message": message, "level": "warning"})
+        self.relay.append(notice(message))

@@ -15,9 +15,8 @@ from tflaunch.store import runs
 from tflaunch.store.files import write_atomically
 from tflaunch.store.journal import JournalWriter, fold
 from tflaunch.store.paths import RunPaths
-from tflaunch.store.supervision import state_event
 from tflaunch.transports.slurm import call
-from tflaunch.wire.events import State
+from tflaunch.wire.events import State, state_event
 
 SHARES_FILES = IN_ALLOCATION = True
 FIXED_SIZE = ""
@@ -105,8 +104,7 @@ def _seen(paths: RunPaths, job: JobRecord) -> dict[str, str]:
     except UsageError as error:
         facts = {"JobState": "", "error": str(error).splitlines()[-1]}
     changed = last["changed"] if (last["id"], last["facts"]) == (job.id, facts) else now
+    seen = {"id": job.id, "facts": facts, "asked": now, "changed": changed}
     with suppress(OSError):
-        write_atomically(
-            _cache(paths), json.dumps({"id": job.id, "facts": facts, "asked": now, "changed": changed}).encode()
-        )
+        write_atomically(_cache(paths), json.dumps(seen).encode())
     return facts

@@ -35,9 +35,8 @@ def script(paths: RunPaths, config: RunConfig) -> str:
     options = {"nodes": 1, "ntasks-per-node": 1, **options}
     asks_for_cpus = any(key.startswith(("cpus-per", "exclusive", "mincpus")) for key in options)
     if (config.workers or config.cores) and str(options["nodes"]).isdigit() and not asks_for_cpus:
-        options["cpus-per-task"] = math.ceil((config.workers or 1) / max(1, int(options["nodes"]))) * (
-            config.cores or 1
-        )
+        on_each = math.ceil((config.workers or 1) / max(1, int(options["nodes"])))
+        options["cpus-per-task"] = on_each * (config.cores or 1)
     least, most = WARNING_TIMES
     warning = min(most, max(least, (seconds(str(options.get("time"))) or 4 * most) // 4))
     options = {

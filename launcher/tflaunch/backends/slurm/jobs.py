@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import json
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 from tflaunch.backends.slurm import batch
 from tflaunch.errors import UsageError
 from tflaunch.store import stored
-from tflaunch.store.files import write_atomically
 from tflaunch.store.paths import RunPaths
 from tflaunch.transports.slurm import call
 
@@ -30,7 +28,7 @@ class JobRecord:
         return stored.load(paths.slurm_job, cls, "Delete it once `squeue` no longer shows the run's job", FORMAT)
 
     def save(self, paths: RunPaths) -> None:
-        write_atomically(paths.slurm_job, json.dumps({"format": FORMAT, **asdict(self)}).encode())
+        stored.save(paths.slurm_job, self, format=FORMAT)
 
 
 def ask(paths: RunPaths, job: JobRecord) -> dict[str, str]:

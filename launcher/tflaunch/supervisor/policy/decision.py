@@ -9,7 +9,7 @@ from typing import Any, Literal
 from tflaunch import text
 from tflaunch.config.placement import place
 from tflaunch.supervisor.policy.state import Action, Connect, Fault, Launch, Outcome, Rank, Send, State
-from tflaunch.wire.events import Failure
+from tflaunch.wire import events
 
 JUDGING_TIME = 2.0  # for the culprit's own report to follow a victim's
 STOP_GRACE = 30.0
@@ -66,17 +66,15 @@ class Decision:
             self.end("succeeded")
             return
         if fault.retry and self.take_excuse():
-            self.notice(
-                "this machine was paused or asleep, so its hosts stopped their workers. They start again", "info"
-            )
+            said = "this machine was paused or asleep, so its hosts stopped their workers. They start again"
+            self.notice(said, "info")
             self.clear()
             return
         self.record_fault(fault)
         progressed = state.step > state.furthest_step
         state.furthest_step = max(state.furthest_step, state.step)
-        state.without_progress = (
-            1 if progressed else state.without_progress + (not (free and state.limits.hosts_are_replaced))
-        )
+        counts = not (free and state.limits.hosts_are_replaced)
+        state.without_progress = 1 if progressed else state.without_progress + counts
         same = not progressed and fault.signature is not None and fault.signature == state.signature
         state.signature, state.repeats = fault.signature, state.repeats + 1 if same else 1
         sets_aside = fault.retry and fault.host is not None and self.strike(fault.host)
@@ -210,11 +208,9 @@ class Decision:
         state.attempt += 1
         state.phase, state.progress_at, state.suspect, state.stop = "running", self.now, None, None
         state.ranks = [Rank(host, active_at=self.now) for host in placed]
-        self.actions.append(
-            {"type": "attempt", "attempt": state.attempt, "restart": state.next_is_restart, "hosts": placed}
-        )
+        begun = events.Attempt(type="attempt", attempt=state.attempt, restart=state.next_is_restart, hosts=placed)
+        self.actions += [begun, Launch(state.attempt, tuple(placed))]
         state.next_is_restart = False
-        self.actions.append(Launch(state.attempt, tuple(placed)))
 
     # Changes and actions
 
@@ -236,16 +232,8 @@ class Decision:
         return self.state.ranks[index]
 
     def record_fault(self, fault: Fault) -> None:
-        failure = Failure(
-            type="failure",
-            attempt=max(0, self.state.attempt),
-            rank=fault.rank,
-            host=fault.host,
-            kind=fault.kind,
-            message=fault.message,
-            detail=fault.detail,
-        )
-        self.actions.append(failure)
+        attempt = max(0, self.state.attempt)
+        self.actions.append(events.failure(attempt, fault.rank, fault.host, fault.kind, fault.message, fault.detail))
 
     def notice(self, message: str, level: str = "warning") -> None:
-        self.actions.append({"type": "notice", "message": message, "level": level})
+        self.actions.append(events.notice(message, level))

@@ -9,7 +9,8 @@ from typing import Any
 
 from tflaunch import text
 from tflaunch.supervisor.policy.state import Fault, State
-from tflaunch.wire.messages import WorkerExited, WorkerFailed
+from tflaunch.wire.messages import WorkerExited
+from tflaunch.wire.reports import Error
 
 # Pattern in the error, kind of failure, whether another attempt can help, and what it means.
 KNOWN_ERRORS = [
@@ -53,11 +54,9 @@ def _signature(kind: str, cause: str) -> str:
     return f"{kind} {re.sub(r'0x[0-9a-f]+|[0-9]+', '', cause)}"
 
 
-def raised(state: State, error: WorkerFailed) -> Fault:
-    index = error["blame"] if "blame" in error else error["rank"]
-    return _explained(
-        state, index, error["kind"], error["retry"], error["message"], error["detail"], error.get("missing")
-    )
+def raised(state: State, error: Error) -> Fault:
+    index, missing = error.get("blame", error.get("rank", 0)), error.get("missing")
+    return _explained(state, index, error["kind"], error["retry"], error["message"], error["detail"], missing)
 
 
 def _explained(state: State, index: int, kind: str, retry: bool, cause: str, detail: str, missing: str | None) -> Fault:
@@ -131,9 +130,8 @@ def hung(state: State, index: int, seconds: float) -> Fault:
     rank, waited = state.ranks[index], text.duration(seconds)
     advice = ". If it is only slow, raise --hang-timeout"
     if rank.phase == "script" and not rank.step:
-        return _fault(
-            state, index, "startup", f"did not join the others in {waited}", advice, signature=f"absent {index}"
-        )
+        what = f"did not join the others in {waited}"
+        return _fault(state, index, "startup", what, advice, signature=f"absent {index}")
     return _fault(state, index, "hang", f"made no progress for {waited}", advice, signature=f"hang {index} {rank.step}")
 
 

@@ -104,9 +104,8 @@ class HostDecision(Decision):
         state = self.state
         absent = {name: host for name, host in state.hosts.items() if host.status != "up"}
         # One that answers is being set up, however long that takes.
-        if any(
-            host.status == "connecting" and (not host.tries or self.now - host.answered < 1) for host in absent.values()
-        ):
+        coming = (host for host in absent.values() if host.status == "connecting")
+        if any(not host.tries or self.now - host.answered < 1 for host in coming):
             return
         if not absent or self.is_enough(arrange(state)) or state.limits.hosts_are_replaced:
             return
@@ -115,9 +114,8 @@ class HostDecision(Decision):
             if self.now - state.waiting_since >= HOST_WAIT:
                 for name in pardoned:
                     self.notice(f"the run cannot go on without {name}, so it gets another chance")
-                    self.set_host(
-                        name, aside=False, status="up" if absent[name].status == "aside" else absent[name].status
-                    )
+                    status = absent[name].status
+                    self.set_host(name, aside=False, status="up" if status == "aside" else status)
             return
         has_worked = any(host.has_worked for host in state.hosts.values())
         patience = 0.0 if not has_worked else GIVE_UP_IN_OUTAGE if self.is_outage() else GIVE_UP

@@ -10,10 +10,12 @@ from tflaunch.supervisor.policy import faults, hangs
 from tflaunch.supervisor.policy.decision import JUDGING_TIME
 from tflaunch.supervisor.policy.hosts import HostDecision
 from tflaunch.supervisor.policy.state import Fault, Rank, Send
-from tflaunch.wire.messages import BeatRow, WorkerExited, WorkerStopped, is_peer_error
+from tflaunch.wire.messages import BeatRow, WorkerExited, is_peer_error
+from tflaunch.wire.reports import Stopped
 
 ABANDONED_TIME = 2.0  # of waiting for a worker whose script has returned
 EXIT_GRACE = 20.0  # for an idle interpreter to shut down, after its threads and exit hooks
+FROM_BEAT = ("step", "ticks", "phase", "waiting", "waited")
 KILLS = (-signal.SIGKILL, -signal.SIGTERM)
 
 
@@ -45,15 +47,16 @@ class WorkerDecision(HostDecision):
                 self.end("succeeded")
         elif (leaver := self.first_done()) is not None and any(self.abandoned(rank, leaver) for rank in state.ranks):
             self.fail(faults.left_early(state, leaver))
-        elif any(
-            state.hosts[host].remote and self.now - state.hosts[host].heard > JUDGING_TIME for host in self.busy_hosts()
-        ):
+        elif any(state.hosts[host].remote and self.is_silent(host) for host in self.busy_hosts()):
             return  # nothing is known of the workers on a silent host
         elif (index := hangs.find_hung(state, self.now)) is not None:
             state.hangs += 1
             self.ask_for_stack(faults.hung(state, index, self.now - state.progress_at))
         else:
             self.grow_if_possible()
+
+    def is_silent(self, host: str) -> bool:
+        return self.now - self.state.hosts[host].heard > JUDGING_TIME
 
     def first_done(self) -> int | None:
         done = [(rank.done_at, index) for index, rank in enumerate(self.state.ranks) if rank.done_at is not None]
@@ -64,11 +67,9 @@ class WorkerDecision(HostDecision):
         alone = min(rank.waited, self.now - (self.state.ranks[leaver].done_at or 0.0))
         if rank.done_at is not None or rank.waiting not in ("peers", "function"):
             return False
-        return (
-            alone > ABANDONED_TIME
-            if rank.waiting == "peers"
-            else min(alone, self.now - rank.active_at) > hangs.timeout(self.state)
-        )
+        if rank.waiting == "peers":
+            return alone > ABANDONED_TIME
+        return min(alone, self.now - rank.active_at) > hangs.timeout(self.state)
 
     # The user
 
@@ -104,12 +105,9 @@ class WorkerDecision(HostDecision):
             if not self.live or row["attempt"] != state.attempt:
                 continue
             old = state.ranks[row["rank"]]
-            changes = {
-                key: value for key, value in row.items() if key in ("step", "ticks", "phase", "waiting", "waited")
-            }
-            new = self.set_rank(
-                row["rank"], has_started=True, active_at=self.now if row["active"] else old.active_at, **changes
-            )
+            changes = {key: value for key, value in row.items() if key in FROM_BEAT}
+            active_at = self.now if row["active"] else old.active_at
+            new = self.set_rank(row["rank"], has_started=True, active_at=active_at, **changes)
             if new.ticks != old.ticks:
                 if old.phase in ("train", "callback"):
                     state.longest_gap = max(state.longest_gap, self.now - state.progress_at)
@@ -124,7 +122,7 @@ class WorkerDecision(HostDecision):
         if all(rank.done_at is not None for rank in state.ranks):
             self.tell("release")
 
-    def on_stopped(self, host: str, event: WorkerStopped) -> None:
+    def on_stopped(self, host: str, event: Stopped) -> None:
         state = self.state
         self.set_rank(event.get("rank", 0), stopped=True)
         if self.has_lost_a_host:
@@ -186,7 +184,7 @@ class WorkerDecision(HostDecision):
         if state.suspect.kind == "host_lost":
             self.fail_for_outage() if self.is_outage() else self.fail(state.suspect)
             return
-        if any(self.now - state.hosts[rank.host].heard > JUDGING_TIME for rank in state.ranks):
+        if any(self.is_silent(rank.host) for rank in state.ranks):
             return  # a silent host may yet be the cause
         leaver = self.first_done()
         self.fail(state.suspect if leaver is None or state.suspect.kind == "hang" else faults.left_early(state, leaver))

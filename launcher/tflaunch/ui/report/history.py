@@ -8,7 +8,8 @@ from pathlib import Path
 from tflaunch.store.summary import ENDED
 from tflaunch.ui.report.load import Load
 from tflaunch.ui.report.series import Series
-from tflaunch.wire.events import Epoch, Event, Failure
+from tflaunch.wire.events import Event, Failure
+from tflaunch.wire.reports import Epoch
 
 MAX_METRICS = 48
 MAX_MARKS = 120

@@ -139,7 +139,7 @@ class Catalog:
 def _read_whole(checkpoint: Path) -> Any:
     content = checkpoints.read_manifest(checkpoint)
     for blob in checkpoints.blobs(content):
-        checkpoints.check_blob(checkpoint, blob)
+        checkpoints.read_blob(checkpoint, blob, keep=False)
     return content
 
 

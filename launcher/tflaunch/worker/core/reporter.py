@@ -77,7 +77,7 @@ class Reporter:
     def handing_over(self) -> Iterator[None]:
         """Around an exec. If that fails, the next report of progress takes the news back."""
         with self._lock:
-            self.send(reports.Exec(type="exec"))
+            self.send(reports.Leaving(type="exec"))
             yield
 
     def notice(self, message: str, level: str = "warning") -> None:
@@ -136,7 +136,7 @@ class Reporter:
             return
         self._read_signals()
         if self._got_sigterm and not self._signalled:
-            self._last_word(reports.Interrupted(type="interrupted"))
+            self._last_word(reports.Leaving(type="interrupted"))
             return
         self._last_word(reports.Done(type="done"))
         # TensorFlow has no barrier at shutdown, and the first to leave could break the others' last collective.

@@ -13,7 +13,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from tflaunch import orphans
+from tflaunch import processes
 from tflaunch.wire.channel import encode
 from tflaunch.wire.messages import ForkReply, ForkRequest, ForkSetup, OfWorker
 from tflaunch.worker.startup import bootstrap, warm
@@ -56,7 +56,7 @@ def _serve(requests: socket.socket, replies: int) -> tuple[ForkRequest, list[int
     """Returns in each new worker, with its request. The server itself returns None, once the agent has gone."""
     children: dict[int, OfWorker] = {}
     server = os.getpid()
-    orphans.adopt()
+    processes.adopt_orphans()
     wake, wakeup = os.pipe()
     os.set_blocking(wakeup, False)
     signal.set_wakeup_fd(wakeup)
@@ -87,27 +87,21 @@ def _serve(requests: socket.socket, replies: int) -> tuple[ForkRequest, list[int
         os.close(wake)
         os.close(wakeup)
         for pid in children:
-            _kill_group(pid)
+            processes.send(-pid)
+            processes.send(pid)
             os.waitpid(pid, 0)
         if os.getpid() == server:
-            orphans.kill()
+            processes.kill_orphans()
 
 
 def _reap(children: dict[int, OfWorker], replies: int) -> None:
     with suppress(ChildProcessError):
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             if worker := children.pop(ended[0], None):
-                with suppress(OSError):
-                    os.killpg(ended[0], signal.SIGKILL)  # what it left behind
+                processes.send(-ended[0])  # what it left behind
                 if not children:  # until then, an orphan may be serving a worker that still runs
-                    orphans.kill()
+                    processes.kill_orphans()
                 _reply(replies, {"type": "exited", "code": os.waitstatus_to_exitcode(ended[1]), **worker})
-
-
-def _kill_group(pid: int) -> None:
-    for target in (-pid, pid):
-        with suppress(OSError):
-            os.kill(target, signal.SIGKILL)
 
 
 def _become_worker(

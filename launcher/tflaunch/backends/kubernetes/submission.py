@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 from tflaunch.backends.kubernetes.kubectl import Kubectl
 from tflaunch.backends.kubernetes.manifests import LABEL
 from tflaunch.store import stored
-from tflaunch.store.files import write_atomically
 from tflaunch.store.paths import RunPaths
 
 
@@ -28,7 +26,7 @@ class Submission:
         return stored.load(paths.kubernetes_launch, cls, remedy) if paths.kubernetes_launch.exists() else None
 
     def save(self, paths: RunPaths) -> None:
-        write_atomically(paths.kubernetes_launch, json.dumps(asdict(self)).encode())
+        stored.save(paths.kubernetes_launch, self)
 
     @property
     def selector(self) -> str:
