@@ -6,14 +6,14 @@ import samples
 
 RESOLVE = """
 import keras
-from tflaunch.worker.core import versions
+from tflaunch.worker.core import upstream
 from tflaunch.worker.patches import registry
 
 tables = [registry.table(package) for package in ("python", *registry.PACKAGES)]
 patches = [patch for table in tables for group in table.values() for patch in group]
 assert all(patch.why for patch in patches)
 print("resolved", sum(len(patch.resolve()[1]) for patch in patches))
-print("is", {versions.OLDEST: "oldest", versions.NEWEST: "newest"}.get(versions.release(keras.__version__)))
+print("is", {upstream.OLDEST: "oldest", upstream.NEWEST: "newest"}.get(upstream.keras_release()))
 """
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -11,38 +11,28 @@ from tflaunch.cli import options
 from tflaunch.runs.flags import Flags, path
 
 
+def _output(metavar: str, help: str) -> Any:
+    return typer.Option("-o", "--output", metavar=metavar, parser=path, help=help)
+
+
+Values = list[str] | None
+_NAMES = typer.Argument(metavar="[NAME]...", help="Runs or sweeps. Default: the latest run.", show_default=False)
+_ENV_GRID = "Values to try for a variable. They are shown, so give no secret."
+_ARG_GRID = "Values to try for the script's --NAME, or for {NAME} among ARGS. In any list, '\\,' is a comma."
+
+
 @options.with_flags(but=("workers", "cores", "name", *options.WORKER_ONLY))
 def sweep(
     *,
     worker_counts: Annotated[
-        list[str] | None, typer.Option("-n", "--workers", metavar="N,N", help="Worker counts to try.")
+        Values, typer.Option("-n", "--workers", metavar="N,N", help="Worker counts to try.")
     ] = None,
-    core_counts: Annotated[
-        list[str] | None, typer.Option("--cores", metavar="N,N", help="Cores for each worker to try.")
-    ] = None,
-    env_grid: Annotated[
-        list[str] | None,
-        typer.Option(metavar="KEY=A,B", help="Values to try for a variable. They are shown, so give no secret."),
-    ] = None,
-    arg_grid: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="NAME=A,B",
-            help="Values to try for the script's --NAME, or for {NAME} among ARGS. In any list, '\\,' is a comma.",
-        ),
-    ] = None,
+    core_counts: Annotated[Values, typer.Option("--cores", metavar="N,N", help="Cores for each worker to try.")] = None,
+    env_grid: Annotated[Values, typer.Option(metavar="KEY=A,B", help=_ENV_GRID)] = None,
+    arg_grid: Annotated[Values, typer.Option(metavar="NAME=A,B", help=_ARG_GRID)] = None,
     name: Annotated[str | None, typer.Option(help="The sweep's name. Its runs are NAME.1, NAME.2 and so on.")] = None,
     new: Annotated[bool, typer.Option("--new", help="Measure again, though this command has a sweep already.")] = False,
-    output: Annotated[
-        Path | None,
-        typer.Option(
-            "-o",
-            "--output",
-            metavar="DIR",
-            parser=path,
-            help="Where the CSV and JSON go. Default: the sweep's folder.",
-        ),
-    ] = None,
+    output: Annotated[Path | None, _output("DIR", "Where the CSV and JSON go. Default: the sweep's folder.")] = None,
     as_json: options.Json = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the points and start nothing.")] = False,
     flags: Flags,
@@ -70,20 +60,8 @@ def sweep(
 
 
 def report(
-    names: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[NAME]...", help="Runs or sweeps. Default: the latest run.", show_default=False),
-    ] = None,
-    output: Annotated[
-        Path | None,
-        typer.Option(
-            "-o",
-            "--output",
-            metavar="FILE",
-            parser=path,
-            help="The page, or - for stdout. Default: NAME-report.html.",
-        ),
-    ] = None,
+    names: Annotated[Values, _NAMES] = None,
+    output: Annotated[Path | None, _output("FILE", "The page, or - for stdout. Default: NAME-report.html.")] = None,
 ) -> None:
     """Write one self-contained HTML page about one run or several."""
     from tflaunch.ui.report import write_report

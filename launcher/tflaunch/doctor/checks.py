@@ -57,9 +57,8 @@ class _Visit:
         self.faults: dict[str, HostFault] = {}
         self.conversation: Conversation | None = None
         self.heard = {host.name: time.monotonic() for host in context.config.hosts}
-        self.connections = {
-            host.name: Connection(context, host, partial(self._receive, host.name)) for host in context.config.hosts
-        }
+        hosts = context.config.hosts
+        self.connections = {host.name: Connection(context, host, partial(self._receive, host.name)) for host in hosts}
 
     def _receive(self, host: str, message: Received) -> None:
         self.heard[host] = time.monotonic()
@@ -87,13 +86,11 @@ class _Visit:
 
 
 def examine(config: RunConfig, env: dict[str, str], folder: Path, say: Callable[[str], None]) -> list[Check]:
-    if config.scheduler and (
-        backend := registry.named(config.scheduler)
-    ):  # its machines cannot be visited without a job
+    if backend := registry.named(name := config.scheduler or ""):  # its machines cannot be visited without a job
         try:
-            return [Check(config.scheduler, "submit", "ok", backend.check(config, env))]
+            return [Check(name, "submit", "ok", backend.check(config, env))]
         except UsageError as error:
-            return [_failed(config.scheduler, "submit", " ".join(str(error).splitlines()))]
+            return [_failed(name, "submit", " ".join(str(error).splitlines()))]
     config = replace(config, name="doctor", token=folder.name[-8:], checkpoint_dir=None, max_restarts=0)
     paths = RunPaths(folder / "visit")
     paths.create()

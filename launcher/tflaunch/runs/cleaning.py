@@ -12,7 +12,7 @@ from tflaunch.store import runs, stored
 from tflaunch.transports import ssh
 from tflaunch.transports.link import Link, Loss
 from tflaunch.wire.channel import Poller
-from tflaunch.wire.messages import CleanReply, HostFault
+from tflaunch.wire.messages import CleanOrder, CleanReply, HostFault
 
 TIMEOUT = 600.0
 
@@ -39,25 +39,18 @@ def clean(
     """What each remote host removed, or why it could not be asked."""
     poller, links = Poller(), {}
     results: dict[str, CleanReply | Loss] = {}
+    order = CleanOrder(type="clean", workdir=remote.workdir, only=only, spare=spare, everything=everything)
 
     def hear(name: str, message: CleanReply | HostFault) -> None:
         results.setdefault(name, message if message["type"] == "cleaned" else Loss(message["reason"]))
 
-    def lose(name: str, loss: Loss) -> None:
-        results.setdefault(name, loss)
-
     with tempfile.TemporaryDirectory() as logs:
         for number, host in enumerate(host for host in hosts if not host.is_local):
-            links[host.name] = Link(
-                poller,
-                ssh.route(host, remote),
-                Path(logs, str(number)),
-                partial(hear, host.name),
-                partial(lose, host.name),
+            name, log = host.name, Path(logs, str(number))
+            links[name] = Link(
+                poller, ssh.route(host, remote), log, partial(hear, name), partial(results.setdefault, name)
             )
-            links[host.name].send(
-                {"type": "clean", "workdir": remote.workdir, "only": only, "spare": spare, "everything": everything}
-            )
+            links[name].send(order)
         deadline = time.monotonic() + TIMEOUT
         while len(results) < len(links) and time.monotonic() < deadline:
             poller.poll(1)

@@ -27,9 +27,8 @@ def choose(given: str | None) -> str:
     """Links are not resolved: a virtualenv is recognised by where its `python` lies."""
     if given is not None:
         if not (found := shutil.which(os.path.expanduser(given))):
-            raise UsageError(
-                f"--python: there is no program {given}. Give the path of an interpreter, such as .venv/bin/python."
-            )
+            advice = "Give the path of an interpreter, such as .venv/bin/python."
+            raise UsageError(f"--python: there is no program {given}. {advice}")
         if not _succeeds(found, _IS_RECENT):
             raise UsageError(f"--python: {given} is not Python 3.10 or later.")
         return os.path.abspath(found)

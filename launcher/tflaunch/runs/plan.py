@@ -44,10 +44,8 @@ def describe(config: RunConfig, env: dict[str, str]) -> str:
     ]
     if config.has_remote_hosts:
         files = shipment.gather(config).files
-        size = text.size(sum(size for size, *_ in files.values()))
-        lines.append(
-            f"No host was contacted, so their GPUs and addresses are not known. Each gets {text.plural(len(files), 'file')} ({size})."
-        )
+        sent = f"{text.plural(len(files), 'file')} ({text.size(sum(size for size, *_ in files.values()))})"
+        lines.append(f"No host was contacted, so their GPUs and addresses are not known. Each gets {sent}.")
     lines += [f"{host.name} is a spare." for host in config.hosts if host.spare]
     for worker in workers:
         device = "no GPU" if worker.share.gpu is None else f"GPU {worker.share.gpu}"

@@ -83,9 +83,8 @@ def _choose_scheduler(config: RunConfig, spec: Spec) -> None:
     backend = registry.named(name)
     if slurm.in_allocation() and not spec.hosts and (not backend or backend.IN_ALLOCATION):
         if os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":
-            raise UsageError(
-                "srun has started several copies of tflaunch. Run it once, without srun: it uses all nodes."
-            )
+            advice = "Run it once, without srun: it uses all nodes."
+            raise UsageError(f"srun has started several copies of tflaunch. {advice}")
         config.in_allocation, config.hosts = True, slurm.nodes(config.hosts[0])
     elif name and backend:
         config.scheduler, config.scheduler_settings = name, getattr(spec, name).model_dump()
@@ -120,9 +119,8 @@ def remote_settings(spec: Spec) -> Remote:
 
 
 def remote_host(entry: HostEntry, spec: Spec) -> HostConfig:
-    return HostConfig(
-        entry.host, entry.python or spec.python or "python3", entry.workers, entry.gpus, entry.address, entry.spare
-    )
+    python = entry.python or spec.python or "python3"
+    return HostConfig(entry.host, python, entry.workers, entry.gpus, entry.address, entry.spare)
 
 
 def _host(entry: HostEntry, spec: Spec, here: HostConfig) -> HostConfig:
@@ -144,9 +142,8 @@ def _variable(given: str) -> tuple[str, str]:
     key, has_value, value = given.partition("=")
     _parse("--env", values.check_env_key, key)
     if not has_value and key not in os.environ:
-        raise UsageError(
-            f"--env {key}: it is not set here, so there is nothing to forward. Set it, or write {key}=VALUE."
-        )
+        advice = f"Set it, or write {key}=VALUE."
+        raise UsageError(f"--env {key}: it is not set here, so there is nothing to forward. {advice}")
     return key, value if has_value else os.environ[key]
 
 

@@ -93,7 +93,6 @@ class Runner:
         paths = self._sweep.run(point)
         kept, wanted = stored.config(paths), self._plan.config(point)
         if (kept.args, kept.cores, kept.training.seed) != (wanted.args, wanted.cores, wanted.training.seed):
-            raise UsageError(
-                f"the run {paths.root.name} is not this sweep's. Move {paths.root}, or pick another --name."
-            )
+            advice = f"Move {paths.root}, or pick another --name."
+            raise UsageError(f"the run {paths.root.name} is not this sweep's. {advice}")
         return kept

@@ -35,7 +35,7 @@ class Route:
     library: bytes = b""  # written next, if that asks for it
 
 
-OnLoss = Callable[[Loss], None]
+OnLoss = Callable[[Loss], object]
 # On this machine, under tflaunch's own interpreter.
 LOCAL = Route([sys.executable, "-m", "tflaunch.agent"], lambda _, code: Loss(f"its agent ended with status {code}"))
 

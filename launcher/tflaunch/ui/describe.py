@@ -10,15 +10,8 @@ from tflaunch.text import duration, plural, printable
 
 MOSTLY = 0.5
 ENOUGH_STEPS = 20
-STYLES = {
-    "starting": "yellow",
-    "recovering": "yellow",
-    "stopped": "yellow",
-    "running": "cyan",
-    "finished": "green",
-    "succeeded": "green",
-    "failed": "red",
-}
+STYLES = dict.fromkeys(("starting", "recovering", "stopped"), "yellow")
+STYLES |= {"running": "cyan", "finished": "green", "succeeded": "green", "failed": "red"}
 
 
 def one_line(text: str) -> str:

@@ -25,10 +25,8 @@ def print_logs(paths: RunPaths, rank: int | None, attempt: int | None, *, follow
         found = paths.worker_logs()
         wanted = {key: path for key, path in found.items() if attempt in (None, key[0]) and rank in (None, key[1])}
         if found and not wanted and (ended or not follow):
-            attempts, ranks = (max(key[index] for key in found) for index in (0, 1))
-            raise UsageError(
-                f"there is no such log. {paths.root.name} has attempts 0 to {attempts} and ranks 0 to {ranks}."
-            )
+            known = "attempts 0 to {} and ranks 0 to {}".format(*map(max, zip(*found, strict=True)))
+            raise UsageError(f"there is no such log. {paths.root.name} has {known}.")
         for key, path in wanted.items():
             with open(path, "rb") as file:
                 end = path.stat().st_size

@@ -31,6 +31,10 @@ def rate(samples_per_second: float | None) -> str:
     return f"{samples_per_second:,.0f}" if samples_per_second >= 100 else f"{samples_per_second:.3g}"
 
 
+def _first_cells(row: Row) -> list[str]:
+    return [row.run, *(value for _, value in row.point.choices), row.state]
+
+
 def table(outcome: Results) -> tuple[list[str], list[list[str]]]:
     """The header and the rows, for the terminal and for the report."""
     comparison = outcome.compare()
@@ -40,9 +44,7 @@ def table(outcome: Results) -> tuple[list[str], list[list[str]]]:
     header = ["run", *(axis.name for axis in outcome.sweep.axes), "state", "time", "samples/s", "speed-up", *metrics]
     rows = [
         [
-            row.run,
-            *(value for _, value in row.point.choices),
-            row.state,
+            *_first_cells(row),
             "-" if row.seconds is None else duration(row.seconds),
             rate(row.samples_per_second),
             f"{speedups[row.point.number]:.2f}x" if row.point.number in speedups else "-",
@@ -72,16 +74,8 @@ def print_plan(plan: SweepPlan, *, as_json: bool) -> None:
     if as_json:
         Printer().write(exports.as_json(outcome))
         return
-    rows = [
-        [
-            row.run,
-            *(value for _, value in row.point.choices),
-            row.state,
-            shlex.join([sweep.script, *plan.config(row.point).args]),
-            "; ".join(row.warnings),
-        ]
-        for row in outcome.rows
-    ]
+    commands = (shlex.join([sweep.script, *plan.config(row.point).args]) for row in outcome.rows)
+    rows = [[*_first_cells(row), next(commands), "; ".join(row.warnings)] for row in outcome.rows]
     header = ["run", *(axis.name for axis in sweep.axes), "state", "command", ""]
     lines = [f"{sweep.name}: {plural(len(rows), 'point')}. Nothing is started.", *filter(None, [plan.note])]
     Printer().print([*(Text(describe.one_line(line)) for line in lines), *columns(header, rows)])

@@ -15,14 +15,10 @@ from tflaunch.wire.events import Event
 
 TICK = 0.1
 
+Poll = Callable[[], tuple[Summary, list[Event]]]
 
-def watch(
-    run_dir: Path,
-    poll: Callable[[], tuple[Summary, list[Event]]],
-    *,
-    from_start: bool,
-    detached: Callable[[], bool],
-) -> Summary:
+
+def watch(run_dir: Path, poll: Poll, *, from_start: bool, detached: Callable[[], bool]) -> Summary:
     """The first `poll` may return the whole journal: only what concerns this viewer is told."""
     summary, events = poll()
     if detached():

@@ -38,10 +38,8 @@ class Verdict:
 
 def _gaps(first: Trial, second: Trial) -> list[list[float]]:
     """By step and variable."""
-    return [
-        [_gap(a, b) for (_, a), (_, b) in zip(*pair, strict=True)]
-        for pair in zip(first.steps, second.steps, strict=False)
-    ]
+    pairs = zip(first.steps, second.steps, strict=False)
+    return [[_gap(a, b) for (_, a), (_, b) in zip(*pair, strict=True)] for pair in pairs]
 
 
 def _gap(first: np.ndarray, second: np.ndarray) -> float:
@@ -60,10 +58,8 @@ def _failure(trial: Trial, where: str) -> Verdict | None:
     if summary.state == "succeeded":
         idle = Verdict(False, f"the script takes no step with Keras 3's fit or train_on_batch {where}.")
         return None if trial.steps else idle
-    message, detail = (
-        (summary.failures[-1].message, summary.failures[-1].detail) if summary.failures else (summary.message, "")
-    )
-    return Verdict(False, f"the script fails {where}: {message}", detail=detail)
+    last = summary.failures[-1] if summary.failures else None
+    return Verdict(False, f"the script fails {where}: {(last or summary).message}", detail=last.detail if last else "")
 
 
 def _shapes(trial: Trial) -> list[list[tuple[int, ...]]]:
@@ -126,9 +122,8 @@ def _compare(run: Callable[[int, int, str], Trial], single: Trial, spread: Trial
         within = f"within {BOUND:g}" if largest <= BOUND else "within the model's own rounding floor"
         return Verdict(True, f"{workers} workers agree with one process over {len(gaps)} steps, {within}.", rows)
     first = min((row for row in rows if row.parts_at), key=lambda row: row.parts_at or 0, default=None)
-    where = (
-        f"They first part at step {first.parts_at}, in {first.name}" if first else "The first step's gradients differ"
-    )
+    where = first and f"They first part at step {first.parts_at}, in {first.name}"
+    where = where or "The first step's gradients differ"
     return Verdict(False, f"{workers} workers differ from one process, by up to {largest:.1e}. {where}.", rows)
 
 

@@ -12,7 +12,7 @@ import pytest
 
 import tflaunch.worker
 from in_process import Left
-from tflaunch.worker.core.private import overwrite
+from tflaunch.worker.core.upstream import overwrite
 from tflaunch.worker.patches import ending, registry
 from tflaunch.worker.patches.registry.patch import Missing, Patch
 

@@ -56,6 +56,8 @@ def _run(run: ReportedRun, *, alone: bool) -> Content:
         "failures": f"{len(history.failures):,}",
     }
     began = time.strftime("%Y-%m-%d at %H:%M", time.localtime(summary.created))
+    latest = {name: describe.number(value) for name, value in summary.metrics.items()}
+    drawn = curves.metrics([run]) if alone else None
     notices = list(history.notices)[-MAX_NOTICES:]
     return [
         note(f"{summary.script}, seed {summary.seed}, started on {began}") if summary.created else None,
@@ -63,13 +65,7 @@ def _run(run: ReportedRun, *, alone: bool) -> Content:
         None if summary.ended else note("The run was still going when this page was written."),
         note("This shows the run since its last restart with --fresh.") if history.was_reset else None,
         _tiles("facts", facts),
-        _section(
-            "Metrics",
-            _tiles("metrics", {name: describe.number(value) for name, value in summary.metrics.items()}),
-            curves.metrics([run]) if alone else None,
-        )
-        if alone or summary.metrics
-        else None,
+        _section("Metrics", _tiles("metrics", latest), drawn) if alone or summary.metrics else None,
         _section("Timeline", timeline.timeline(run)),
         _section("Where the time went", timeline.time_spent(history)),
         _section("Step time per worker", workers.step_times(history.load)),
@@ -141,8 +137,5 @@ def _sweep(outcome: Results, runs: Sequence[ReportedRun]) -> Markup:
         for label, lines in sweeps.findings(outcome).items()
         if lines
     ]
-    return _section(
-        f"Sweep {outcome.sweep.name}",
-        table("sweep", [*header[:after], "", *header[after:]], rows),
-        tag("dl.findings", findings),
-    )
+    points = table("sweep", [*header[:after], "", *header[after:]], rows)
+    return _section(f"Sweep {outcome.sweep.name}", points, tag("dl.findings", findings))

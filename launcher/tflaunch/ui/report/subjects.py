@@ -65,8 +65,5 @@ def select(names: Sequence[str]) -> Selection:
             found |= {sweep.run(point): point.label for point in sweep.started()}
         else:
             found.setdefault(runs.find(name, (sweep.name for sweep in record.all_sweeps())), "")
-    chosen = [
-        ReportedRun(paths, following.summarize(paths), index, label)
-        for index, (paths, label) in enumerate(found.items())
-    ]
+    chosen = [ReportedRun(paths, following.summarize(paths), index, found[paths]) for index, paths in enumerate(found)]
     return Selection(names, chosen, sweeps)

@@ -21,10 +21,8 @@ def timeline(run: ReportedRun) -> Content:
         return note("No attempt has begun.")
     x = scales.fit(0.0, history.clock, (MARGIN, WIDTH - MARGIN), "seconds")
     checkpoints = [
-        tag(
-            "rect.checkpoint", tag("title", f"checkpoint of step {step:,}"), x=x.place(at) - 1, y=54, width=2, height=11
-        )
-        for at, step in history.checkpoints
+        tag("rect.checkpoint", tag("title", f"checkpoint of step {n:,}"), x=x.place(at) - 1, y=54, width=2, height=11)
+        for at, n in history.checkpoints
     ]
     crashes = [
         tag("path.failure", tag("title", shorten(failure["message"], 300)), d=f"M{x.place(at):.1f},20l-7,-14h14z")
@@ -102,11 +100,8 @@ def _omission(count: int, what: str) -> Markup | None:
 def shares(history: History) -> dict[str, float]:
     """Seconds, by the keys of SHARES. Empty where no step was timed."""
     training, startup = history.training_time, history.startup_time
-    return (
-        {"training": training, "other": max(0.0, history.clock - training - startup), "startup": startup}
-        if training
-        else {}
-    )
+    other = max(0.0, history.clock - training - startup)
+    return {"training": training, "other": other, "startup": startup} if training else {}
 
 
 def training_share(history: History) -> str:

@@ -26,14 +26,7 @@ def step_times(load: Load) -> Content:
     header = ["rank", "host", "step", "own work", "exchange", "", "mean CPU", "peak memory", ""]
     key = [(swatch(kind="training"), "own work"), (swatch(kind="startup"), "exchange, and waiting for the others")]
     return [
-        [
-            tag(
-                "p.finding",
-                f"Rank {worker.rank} on {worker.host} is a straggler: its own work takes "
-                f"{_short_time(stragglers[worker.rank])} more per step than that of the others.",
-            )
-            for worker in slowest[: min(MAX_NAMED, len(stragglers))]
-        ],
+        [tag("p.finding", _finding(one, stragglers[one.rank])) for one in slowest[: min(MAX_NAMED, len(stragglers))]],
         table("workers", header, (_row(worker, longest, worker.rank in stragglers) for worker in shown)),
         legend(key) if longest else None,
         note(f"These are the {MAX_ROWS} slowest of {len(workers):,} workers.") if len(workers) > MAX_ROWS else None,
@@ -41,6 +34,11 @@ def step_times(load: Load) -> Content:
         if longest and len(workers) > 1 and not any(worker.wait_time.weight for worker in workers)
         else None,
     ]
+
+
+def _finding(worker: WorkerLoad, extra: float) -> str:
+    slower = f"its own work takes {_short_time(extra)} more per step than that of the others"
+    return f"Rank {worker.rank} on {worker.host} is a straggler: {slower}."
 
 
 def _row(worker: WorkerLoad, longest: float, straggles: bool) -> list[Content]:
@@ -61,9 +59,7 @@ def resources(history: History) -> Content:
     charts = []
     restarts = [attempt.start for attempt in history.attempts[1:]] if len(history.attempts) <= MAX_GAPS else []
     for resource, title, unit in [("cpu", "CPU, where 100% is one core", "percent"), ("memory", "Memory", "bytes")]:
-        curves = history.load.curves(resource).items()
-        lines = [
-            Curve(label, colour(index), series.points, breaks=restarts) for index, (label, series) in enumerate(curves)
-        ]
+        curves = enumerate(history.load.curves(resource).items())
+        lines = [Curve(label, colour(index), series.points, breaks=restarts) for index, (label, series) in curves]
         charts.append(chart(title, lines, "time", unit=unit))
     return tag("div.charts", charts) if any(charts) else note("No sample of CPU or memory has been taken.")

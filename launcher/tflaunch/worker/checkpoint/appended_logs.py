@@ -6,14 +6,13 @@ the chief next knows them.
 
 from __future__ import annotations
 
-import json
 import os
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Any
 
+from tflaunch.store.files import append_record, read_records
 from tflaunch.worker.core.runtime import per_run, run
 
 # By path, the checksums of this run's rows that stand in the file.
@@ -37,20 +36,15 @@ class NotingFile:
 
 def _note(path: str, fit: int | None, rows: Iterable[int]) -> None:
     _rows()[path] += (rows := list(rows))
-    with suppress(OSError), open(run.paths.internal / f"rows-{run.attempt}-{run.rank}.jsonl", "a") as ledger:
-        ledger.write(json.dumps([path, fit, rows]) + "\n")
+    append_record(run.paths.internal / f"rows-{run.attempt}-{run.rank}.jsonl", [path, fit, rows])
 
 
 def _earlier_rows(path: str, fit: int | None = None) -> Counter[int]:
     """The rows that attempts have noted, each as often as any one has it: an attempt writes lost rows again."""
     found: Counter[int] = Counter()
     for ledger in run.paths.internal.glob("rows-*.jsonl"):
-        own: Counter[int] = Counter()
-        with suppress(OSError, ValueError):
-            for noted, its_fit, rows in map(json.loads, ledger.read_text().splitlines()):
-                if noted == path and fit in (None, its_fit):
-                    own.update(rows)
-        found |= own
+        own = (rows for noted, its_fit, rows in read_records(ledger) if noted == path and fit in (None, its_fit))
+        found |= Counter(row for rows in own for row in rows)
     return found
 
 

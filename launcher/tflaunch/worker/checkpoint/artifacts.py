@@ -6,21 +6,20 @@ wipes its output folder when it starts. A file is stored in chunks, so a growing
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from tflaunch.store import checkpoints
-from tflaunch.store.files import write_atomically
+from tflaunch.store.files import append_record, read_records, write_atomically
 from tflaunch.wire import reports
 from tflaunch.worker.checkpoint import appended_logs
 from tflaunch.worker.checkpoint.catalog import fetch
 from tflaunch.worker.checkpoint.content import FitContent, Saved
-from tflaunch.worker.checkpoint.portable import located, portable
 from tflaunch.worker.core import collectives, side_effects
 from tflaunch.worker.core.runtime import per_run, run
 
@@ -57,10 +56,7 @@ class Artifacts:
         self._tracked[path] = kind
         if kind != "model":
             size = os.path.getsize(path) if kind == "csv" and os.path.exists(path) else 0
-            with suppress(OSError), open(_ledger(), "a") as ledger:
-                ledger.write(
-                    json.dumps({"path": path, "kind": kind, "size": size, "fit": fit, "attempt": run.attempt}) + "\n"
-                )
+            append_record(_ledger(), {"path": path, "kind": kind, "size": size, "fit": fit, "attempt": run.attempt})
 
     def announce(self, path: str) -> None:
         """Name a file in the closing summary."""
@@ -70,33 +66,25 @@ class Artifacts:
 
     def hand_out(self) -> None:
         """Give every host the chief's CSV logs and models, which the script may read once `fit` returns."""
-        written = {
-            path: kind
-            for path, kind in self._tracked.items()
-            if run.is_chief and kind != "events" and os.path.isfile(path)
-        }
+        written = [path for path, kind in self._tracked.items() if run.is_chief and kind != "events"]
         # Each host writes its own copy of a model, with other bytes, so only a missing one is sent.
-        own = {portable(path): _chunk_names(path) if kind == "csv" else None for path, kind in written.items()}
+        own = {
+            run.portable(path): _chunk_names(path) if self._tracked[path] == "csv" else None
+            for path in filter(os.path.isfile, written)
+        }
         files = collectives.share(own)[0]
         if not files or run.world == 1:
             return
-        lacking = [
-            name
-            for name, chunks in files.items()
-            if (_chunk_names(located(name)) != chunks if chunks else not os.path.exists(located(name)))
-        ]
+        lacking = [name for name, chunks in files.items() if _lacks(run.located(name), chunks)]
         for name in sorted({name for names in collectives.share(lacking) for name in names}):
-            data = collectives.broadcast(Path(located(name)).read_bytes() if run.is_chief else b"")
+            data = collectives.broadcast(Path(run.located(name)).read_bytes() if run.is_chief else b"")
             if name in lacking:
-                _replace(
-                    located(name),
-                    data,
-                    [checkpoints.digest([data[at : at + CHUNK]]) for at in range(0, len(data), CHUNK)],
-                )
+                chunks = [checkpoints.digest([data[at : at + CHUNK]]) for at in range(0, len(data), CHUNK)]
+                _replace(run.located(name), data, chunks)
 
     def appended_rows(self) -> dict[str, list[int]]:
         """For a checkpoint: which rows of each appended log are this run's."""
-        return {portable(path): rows for path, rows in appended_logs.written().items() if path in self._tracked}
+        return {run.portable(path): rows for path, rows in appended_logs.written().items() if path in self._tracked}
 
     def begin_fit(self, fit: int, saved: Saved[Any] | None, appended: Iterable[str] = ()) -> None:
         """Put the files back as the checkpoint has them. `appended` are the logs to which this call appends."""
@@ -104,21 +92,17 @@ class Artifacts:
             del self._tracked[path]
         appended = set(map(os.path.realpath, appended))
         if run.is_chief:
-            self._undo_unsaved_logs(fit, {located(name) for name in saved.files} if saved else set(), appended)
+            self._undo_unsaved_logs(fit, {run.located(name) for name in saved.files} if saved else set(), appended)
         if saved:
             noted = saved.content.rows if isinstance(saved.content, FitContent) else {}
-            rows = {located(name): rows for name, rows in noted.items()}
+            rows = {run.located(name): rows for name, rows in noted.items()}
             for path in appended | rows.keys():
                 appended_logs.adopt(path, rows.get(path, appended_logs.written().get(path, [])))
             for name, chunks in saved.files.items():
-                self._restore(saved, located(name), chunks)
+                self._restore(saved, run.located(name), chunks)
 
     def _undo_unsaved_logs(self, fit: int, saved_paths: set[str], appended: set[str]) -> None:
-        entries = []
-        with suppress(OSError, ValueError):
-            for line in _ledger().read_text().splitlines():
-                entries.append(json.loads(line))
-        for entry in reversed(entries):
+        for entry in reversed(list(read_records(_ledger()))):
             path = entry["path"]
             if entry["attempt"] == run.attempt or path in saved_paths or path in self._tracked:
                 continue
@@ -153,14 +137,10 @@ class Artifacts:
                 del self._tracked[path]
                 continue
             if os.path.isfile(path):
-                unchanged = path in self._stored and self._stored[path][:2] == (
-                    (stat.st_ino, stat.st_mtime_ns),
-                    stat.st_size,
-                )
+                unchanged = self._stored.get(path, ())[:2] == ((stat.st_ino, stat.st_mtime_ns), stat.st_size)
                 with suppress(OSError):
-                    captured.append(
-                        Captured(path, -1 if unchanged else os.open(path, os.O_RDONLY), stat, kind == "events")
-                    )
+                    fd = -1 if unchanged else os.open(path, os.O_RDONLY)
+                    captured.append(Captured(path, fd, stat, kind == "events"))
         return captured
 
     def store(self, captured: list[Captured], draft: checkpoints.Draft) -> dict[str, Any]:
@@ -170,14 +150,12 @@ class Artifacts:
             old_identity, old_size, old_chunks = self._stored.get(file.path, ((0, 0), 0, []))
             if (old_identity, old_size) != (identity, size):
                 old_chunks = old_chunks[: old_size // CHUNK] if file.grows and old_identity[0] == identity[0] else []
-            chunks = old_chunks[
-                : next((n for n, chunk in enumerate(old_chunks) if not draft.reuse(chunk)), len(old_chunks))
-            ]
+            chunks = list(takewhile(draft.reuse, old_chunks))
             if len(chunks) * CHUNK < size:
                 file.fd = file.fd if file.fd >= 0 else os.open(file.path, os.O_RDONLY)
                 chunks = chunks + [draft.add([chunk]) for chunk in _chunks(file.fd, len(chunks) * CHUNK, size)]
             self._stored[file.path] = identity, size, chunks
-            files[portable(file.path)] = chunks
+            files[run.portable(file.path)] = chunks
         return files
 
 
@@ -186,6 +164,10 @@ artifacts = per_run(Artifacts)
 
 def _ledger() -> Path:
     return run.paths.internal / "logs-begun.jsonl"
+
+
+def _lacks(path: str, chunks: list[str] | None) -> bool:
+    return _chunk_names(path) != chunks if chunks else not os.path.exists(path)
 
 
 def _replace(path: str, data: bytes, chunks: list[str]) -> None:

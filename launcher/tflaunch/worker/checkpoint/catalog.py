@@ -67,10 +67,8 @@ class Catalog:
             for position in sorted(checkpoints.scan(self._folder), key=lambda p: (-p.fit, p), reverse=True):
                 self._unclaimed.setdefault(position.fit, []).append(position)
             self._next_fit = 1 + max(self._unclaimed, default=-1)
-            if run.settings.expected_step is not None and not self._unclaimed:
-                run.refuse(
-                    f"the checkpoint of step {run.settings.expected_step:,} is gone from {self._folder}. {START_OVER}"
-                )
+            if (step := run.settings.expected_step) is not None and not self._unclaimed:
+                run.refuse(f"the checkpoint of step {step:,} is gone from {self._folder}. {START_OVER}")
 
     def claim(self, subject: call.Subject, kind: type[C], arrays: int | None = None) -> Claim[C]:
         """Find the call's checkpoint, and check that all workers have made the same call."""
@@ -114,14 +112,9 @@ class Catalog:
     def _candidate(self, fit: int) -> Candidate:
         if fit not in self._candidates:
             position, content = self._newest(fit, checkpoints.read_manifest)
-            self._candidates[fit] = Candidate(
-                fit,
-                content["call"],
-                finished=position.end,
-                stopped=content.get("stopped", False),
-                by_user=position.attempt < run.settings.launch,
-                resized=content["call"].get("world", run.world) != run.world,
-            )
+            saved, by_user = content["call"], position.attempt < run.settings.launch
+            resized = saved.get("world", run.world) != run.world
+            self._candidates[fit] = Candidate(fit, saved, position.end, content.get("stopped", False), by_user, resized)
         return self._candidates[fit]
 
     def _newest(self, fit: int, read: Callable[[Path], Any]) -> tuple[Position, Any]:

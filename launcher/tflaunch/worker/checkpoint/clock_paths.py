@@ -13,8 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tflaunch.store.files import write_atomically
-from tflaunch.worker.checkpoint.portable import located, portable
+from tflaunch.store.files import append_record, write_atomically
 from tflaunch.worker.core import collectives, side_effects
 from tflaunch.worker.core.runtime import run
 from tflaunch.worker.identity.description import CLOCK
@@ -31,14 +30,14 @@ def settle(fit: int, callbacks: list[Any], saved: list[str] | None) -> list[str]
         if cls.__name__ in _ATTRIBUTES and cls.__module__.startswith(("keras.", "tf_keras."))
     ]
     writers = [writer for writer in writers if side_effects.local_path(getattr(*writer, None))]
-    own = [portable(os.path.realpath(getattr(*writer))) for writer in writers]
+    own = [run.portable(os.path.realpath(getattr(*writer))) for writer in writers]
     first = collectives.share((saved or _remember(fit, own)) if run.is_chief else None)[0]
     # A rank may have callbacks that the chief lacks, so paths pair up by their form.
     for writer, name in zip(writers, own, strict=True):
         alike = [other for other in first if CLOCK.sub("#", other) == CLOCK.sub("#", name)]
         if alike and name not in alike:
-            _redirect(writer, Path(located(name)), Path(located(alike[0])))
-    return [portable(os.path.realpath(getattr(*writer))) for writer in writers]
+            _redirect(writer, Path(run.located(name)), Path(run.located(alike[0])))
+    return [run.portable(os.path.realpath(getattr(*writer))) for writer in writers]
 
 
 def _remember(fit: int, own: list[str]) -> list[str]:
@@ -60,22 +59,18 @@ def _redirect(writer: tuple[Any, str], own: Path, first: Path) -> None:
         if link.is_dir() and not link.is_symlink() and _is_new(link, own):
             _merge(link, target)
         if "{" not in link.name and not os.path.lexists(link):
-            (target if depth < len(own.parts) or writer[1] == "log_dir" else target.parent).mkdir(
-                parents=True, exist_ok=True
-            )
+            is_folder = depth < len(own.parts) or writer[1] == "log_dir"
+            (target if is_folder else target.parent).mkdir(parents=True, exist_ok=True)
             link.parent.mkdir(parents=True, exist_ok=True)
-            with open(run.scratch / "links", "a") as links:  # for the agent, should this worker be killed
-                links.write(json.dumps(str(link)) + "\n")
+            append_record(run.scratch / "links", str(link))  # for the agent, should this worker be killed
             link.symlink_to(target)
     setattr(*writer, str(first))
 
 
 def _is_new(folder: Path, inner: Path) -> bool:
     """Whether a folder is empty or of this attempt. An older one is the user's, and stays as it is."""
-    made = any(
-        side_effects.made_in_this_attempt(str(path)) for path in (inner, *inner.parents) if path.is_relative_to(folder)
-    )
-    return made or not any(folder.iterdir())
+    inside = [str(path) for path in (inner, *inner.parents) if path.is_relative_to(folder)]
+    return any(map(side_effects.made_in_this_attempt, inside)) or not any(folder.iterdir())
 
 
 def _merge(folder: Path, target: Path) -> None:

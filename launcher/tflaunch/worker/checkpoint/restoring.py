@@ -15,10 +15,8 @@ def misfit(saved: list[Any], variables: list[Any], arrays: list[Any]) -> str | N
     for (name, index), variable in zip(saved, variables, strict=False):
         have, held = backing(variable), arrays[index]
         if not have.shape.is_compatible_with(held.shape) or have.dtype.as_numpy_dtype != held.dtype:
-            return (
-                f"{name_of(variable)} is {have.dtype.name} {tuple(have.shape)}, "
-                f"but the checkpoint holds {name} as {held.dtype} {held.shape}"
-            )
+            now = f"{name_of(variable)} is {have.dtype.name} {tuple(have.shape)}"
+            return f"{now}, but the checkpoint holds {name} as {held.dtype} {held.shape}"
     if len(variables) > len(saved):
         return f"{name_of(variables[len(saved)])} is not in the checkpoint"
     return f"the checkpoint's {saved[len(variables)][0]} is no longer there" if len(saved) > len(variables) else None
@@ -29,10 +27,8 @@ def assign(saved: Variables, groups: Groups, arrays: list[Any], optional: tuple[
     for group, variables in groups.items():
         if problem := misfit(saved.get(group, []), variables, arrays):
             if group not in optional:
-                run.refuse(
-                    f"the checkpoint no longer fits the model: {problem}. "
-                    "Undo the change, or start over with `tflaunch restart --fresh`"
-                )
+                advice = "Undo the change, or start over with `tflaunch restart --fresh`"
+                run.refuse(f"the checkpoint no longer fits the model: {problem}. {advice}")
             run.notice(f"the {group} have changed since the checkpoint, so they start anew: {problem}")
             continue
         for (_, index), variable in zip(saved.get(group, []), variables, strict=True):

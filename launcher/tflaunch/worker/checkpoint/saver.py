@@ -78,7 +78,11 @@ class Saver:
 
     def save(self, fit: int, capture: Capture, logs: Any, *, end: bool = False, wait: bool = False) -> None:
         """`capture(packer)` gives the checkpoint's content. It runs now, and the rest in the background."""
-        if not _is_sound(logs) or not run.is_chief:
+        if numbers(logs).get("loss", 0) is None:
+            advice = "A lower learning rate, gradient clipping or a look at the data may help"
+            run.notice(f"the loss is NaN or infinite, so no checkpoint replaces the last good one. {advice}")
+            return
+        if not run.is_chief:
             return
         self.wait()
         began, packer = time.monotonic(), Packer()
@@ -132,13 +136,3 @@ class Saver:
 
 
 saver = per_run(Saver)
-
-
-def _is_sound(logs: Any) -> bool:
-    if numbers(logs).get("loss", 0) is None:
-        run.notice(
-            "the loss is NaN or infinite, so no checkpoint replaces the last good one. "
-            "A lower learning rate, gradient clipping or a look at the data may help"
-        )
-        return False
-    return True

@@ -13,7 +13,7 @@ import tensorflow as tf
 from tflaunch.worker.core import collectives
 from tflaunch.worker.core.packing import from_bytes, to_bytes
 from tflaunch.worker.core.runtime import run
-from tflaunch.worker.core.variables import backing, name_of
+from tflaunch.worker.core.variables import as_array, backing, name_of
 from tflaunch.worker.step import pipelines
 from tflaunch.worker.step.feed import Batch
 from tflaunch.worker.step.pipelines import Traits
@@ -94,7 +94,7 @@ def compare_batches(ballots: list[Ballot]) -> None:
 
 
 def _values(variables: list[Any]) -> list[Any]:
-    return [np.asarray(backing(variable).read_value()._numpy()) for variable in variables]
+    return [as_array(backing(variable).read_value()) for variable in variables]
 
 
 def _agree(occasion: str, variables: list[Any]) -> bool:

@@ -29,9 +29,8 @@ def recording(step: Step, batch: Batch) -> Iterator[None]:
     if nudge:  # as another order of summation would
         generator = np.random.default_rng([number, nudge])
         for variable in map(backing, step.model.trainable_variables):
-            variable.assign(
-                variable * tf.cast(1 + nudge * 2**-23 * generator.choice([-1, 1], variable.shape), variable.dtype)
-            )
+            factor = 1 + nudge * 2**-23 * generator.choice([-1, 1], variable.shape)
+            variable.assign(variable * tf.cast(factor, variable.dtype))
     if number == 1 and not batch.counts:
         cut = Cut.evenly(batch.rows, step.plan) if run.world > 1 else None
         with suppress(Exception):  # a step that cannot run eagerly is judged by its weights alone

@@ -142,9 +142,8 @@ def add_up_all(tensors: Sequence[Tensor], *, alike: bool = False) -> list[Tensor
             parts = tf.split(add_up(tf.concat(flats, 0), alike=alike), sizes, num=len(members))
         for index, part in zip(members, parts, strict=True):
             like = tensors[index]
-            sums[index] = tf.cast(
-                tf.reshape(part, like.shape if like.shape.is_fully_defined() else tf.shape(like)), like.dtype
-            )
+            shape = like.shape if like.shape.is_fully_defined() else tf.shape(like)
+            sums[index] = tf.cast(tf.reshape(part, shape), like.dtype)
     return sums
 
 
@@ -211,8 +210,7 @@ def meet(occasion: str, value: Any = None) -> list[Any]:
     occasions = [answer[0] for answer in answers]
     if (odd := odd_one(occasions)) is not None:
         other = next(other for other in occasions if other != occasions[odd])
-        run.diverge(
-            odd, f"it is at {occasions[odd]}, and others are at {other}. Every worker must make the same training calls"
-        )
+        advice = "Every worker must make the same training calls"
+        run.diverge(odd, f"it is at {occasions[odd]}, and others are at {other}. {advice}")
     run.progress.met()
     return [answer[1] for answer in answers]

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 import sys
 import sysconfig
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 FRAMEWORKS = ("tensorflow", "keras", "tf_keras")
 PACKAGE = f"{Path(os.path.abspath(__file__)).parents[2]}{os.sep}"
@@ -23,6 +25,15 @@ def is_user_file(path: str) -> bool:
 def is_from_keras(value: object) -> bool:
     """Whether Keras 3 itself defines a function, a class, or an object's class."""
     return str(getattr(value, "__module__", "")).startswith("keras.")
+
+
+def arguments_of(method: Any, self: Any, args: Any, kwargs: Any, *, defaults: bool = False) -> dict[str, Any]:
+    """The arguments of a call of a method by their names, without `self`."""
+    bound = inspect.signature(method).bind(self, *args, **kwargs)
+    if defaults:
+        bound.apply_defaults()
+    arguments = dict(list(bound.arguments.items())[1:])
+    return {**arguments.pop("kwargs", {}), **arguments}
 
 
 def caller(*transparent: str) -> FrameType:

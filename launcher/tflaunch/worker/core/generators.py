@@ -18,11 +18,9 @@ def generator_state(generator: Any) -> Any:
     if isinstance(generator, random.Random):
         version, words, gauss = generator.getstate()
         return version, np.array(words, np.uint32), gauss
-    return (
-        generator.bit_generator.state
-        if isinstance(generator, np.random.Generator)
-        else generator.get_state(legacy=False)
-    )
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.get_state(legacy=False)
 
 
 def set_generator_state(generator: Any, state: Any) -> None:
@@ -36,11 +34,8 @@ def set_generator_state(generator: Any, state: Any) -> None:
 
 def generators() -> dict[str, Any]:
     """The global ones, TensorFlow's source of op seeds, and those at the top level of the script."""
-    found = {
-        "random": random._inst,
-        "numpy": np.random.mtrand._rand,
-        "tensorflow": getattr(context.context(), "_rng", None),
-    }
+    op_seeds = getattr(context.context(), "_rng", None)
+    found = {"random": random._inst, "numpy": np.random.mtrand._rand, "tensorflow": op_seeds}
     found.update({f"script.{name}": value for name, value in list(vars(sys.modules["__main__"]).items())})
     return {name: value for name, value in found.items() if is_generator(value)}
 

@@ -46,8 +46,7 @@ class Packer:
 
     def variables(self, groups: Groups) -> Variables:
         return {
-            group: [(name_of(v), self._add(backing(v).read_value())) for v in members]
-            for group, members in groups.items()
+            name: [(name_of(v), self._add(backing(v).read_value())) for v in group] for name, group in groups.items()
         }
 
     def value(self, value: Any) -> Packed:
@@ -102,9 +101,7 @@ def unpack(tree: Packed, arrays: list[Any]) -> Any:
 def to_bytes(arrays: list[Any]) -> tuple[list[Any], list[Any]]:
     """The layout of some arrays, and their bytes without a copy."""
     views = [np.asarray(as_array(array), order="C") for array in arrays]
-    layout = [
-        [view.dtype.str if view.dtype.kind in "biufcSUMm" else view.dtype.name, list(view.shape)] for view in views
-    ]
+    layout = [[one.dtype.str if one.dtype.kind in "biufcSUMm" else one.dtype.name, list(one.shape)] for one in views]
     return layout, [view.reshape(-1).view(np.uint8) for view in views]
 
 

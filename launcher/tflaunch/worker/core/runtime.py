@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -49,6 +50,21 @@ class Run:
     @property
     def scratch(self) -> Path:
         return self.paths.scratch(self.attempt)
+
+    @property
+    def _roots(self) -> dict[str, str]:
+        return {"run": os.path.realpath(self.paths.root), "project": os.path.realpath(self.project)}
+
+    def portable(self, path: str) -> str:
+        """A name for a path that means the same on every host. Each keeps the run and the project elsewhere."""
+        for prefix, root in self._roots.items():
+            if Path(path).is_relative_to(root):
+                return f"{prefix}:{Path(path).relative_to(root)}"
+        return f"/:{path}"
+
+    def located(self, name: str) -> str:
+        prefix, _, rest = name.partition(":")
+        return os.path.join(self._roots.get(prefix, "/"), rest)
 
     def notice(self, message: str, level: str = "warning") -> None:
         self.reporter.notice(message, level)

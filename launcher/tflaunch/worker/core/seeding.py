@@ -17,11 +17,8 @@ _given = per_run(dict[str, str])
 
 def given() -> list[Any]:
     """The seeds that the script last gave to the global generators of Python, NumPy and TensorFlow."""
-    return [
-        _given().get("random"),
-        _given().get("numpy"),
-        repr(sys.modules["tensorflow.python.eager.context"].global_seed()),
-    ]
+    of_tensorflow = sys.modules["tensorflow.python.eager.context"].global_seed()
+    return [_given().get("random"), _given().get("numpy"), repr(of_tensorflow)]
 
 
 def _entropy(bits: int = 128) -> int:

@@ -18,9 +18,7 @@ from tflaunch.worker.core.runtime import per_run, run
 
 MADE, REMOVED = "mkdir", "remove"
 
-_writes = per_run(
-    dict[str, tuple[int, int]]
-)  # by path: the meeting after which it was last written, and how often since
+_writes = per_run(dict[str, tuple[int, int]])  # by path: the meeting before its last write, and the writes since
 _is_ours, _has_turn, _is_writing = Local(False), Local(False), Local(False)
 is_writing = _is_writing.get
 

@@ -108,11 +108,9 @@ def _endpoints() -> list[tuple[str, int]]:
 
 
 def _listens(host: str, port: int) -> bool:
-    try:
-        with socket.create_connection((host, port), timeout=1) as probe:
-            return probe.getsockname() != probe.getpeername()
-    except OSError:
-        return False
+    with suppress(OSError), socket.create_connection((host, port), timeout=1) as probe:
+        return probe.getsockname() != probe.getpeername()
+    return False
 
 
 def _make() -> Any:
@@ -122,16 +120,13 @@ def _make() -> Any:
     gpus = tf.config.get_visible_devices("GPU")
     if len(gpus) > 1:
         tf.config.set_visible_devices(gpus[0], "GPU")
-    implementation = tf.distribute.experimental.CommunicationImplementation
-    options = tf.distribute.experimental.CommunicationOptions(
-        implementation=implementation.NCCL if run.settings.nccl and gpus else implementation.RING
-    )
-    strategy = Strategy(communication_options=options)
+    ways = tf.distribute.experimental.CommunicationImplementation
+    way = ways.NCCL if run.settings.nccl and gpus else ways.RING
+    strategy = Strategy(communication_options=tf.distribute.experimental.CommunicationOptions(implementation=way))
     is_closed = not fence.SUPPORTED  # the agent has said so
     with suppress(OSError):
         is_closed = is_closed or fence.close(_endpoints()[run.rank][1], run.settings.peers)
     if not is_closed:
-        run.notice(
-            "TensorFlow's port could not be closed to other machines. Use a firewall, or a network that you trust"
-        )
+        advice = "Use a firewall, or a network that you trust"
+        run.notice(f"TensorFlow's port could not be closed to other machines. {advice}")
     return strategy

@@ -22,7 +22,7 @@ from tflaunch.worker.identity.description import Description, checksum, digest, 
 from tflaunch.worker.identity.matching import SETTINGS, Call
 
 _DATA = ("x", "y", "sample_weight", "validation_data")
-_NOT_ARGUMENTS = (*_DATA, "self", "verbose", "callbacks", "epochs", "initial_epoch")
+_NOT_ARGUMENTS = (*_DATA, "verbose", "callbacks", "epochs", "initial_epoch")
 _COMPILED = {
     "loss": ("loss",),
     "loss_weights": ("_compile_loss", "_user_loss_weights"),

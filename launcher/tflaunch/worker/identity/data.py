@@ -33,6 +33,7 @@ _NOT_DATA = {"_variant_tensor_attr", "_graph_attr", "_options_attr", "_name", "_
 _OUTPUT = re.compile(
     r"(?i)(^|[_\[])(logs?|logdir|save|checkpoints?|ckpt|export|results?|cache|out(put)?_?(dir|folder|path)|out(put)?$)(\b|_)"
 )
+_ITERABLE = {"__getitem__", "__iter__"}
 _OPENS = {"ReadFile", "MatchingFiles", "PyFunc", "PyFuncStateless", "EagerPyFunc"}
 
 
@@ -96,9 +97,7 @@ class Data(Description):
             members = {"code": value.gi_code.co_code.hex(), **scope, **frame.f_locals}
         elif type(value).__module__.startswith("h5py") and hasattr(value, "file"):
             members = {"file": value.file.filename, "name": value.name}
-        elif (
-            {"__getitem__", "__iter__"} & {*dir(type(value))} and hasattr(value, "__dict__") and not tf.is_tensor(value)
-        ):
+        elif _ITERABLE & {*dir(type(value))} and hasattr(value, "__dict__") and not tf.is_tensor(value):
             self._opens = True  # a PyDataset or its like, whose class may be a library's
             members = {name: member for name, member in vars(value).items() if not name.startswith("_")}
         elif hasattr(type(value), "__next__"):  # what it will yield can be seen only where it can be pickled

@@ -18,8 +18,8 @@ from tflaunch.worker.checkpoint.restoring import assign
 from tflaunch.worker.checkpoint.saver import saver
 from tflaunch.worker.core.generators import random_state, set_random_state
 from tflaunch.worker.core.packing import NotPlain, Packer
-from tflaunch.worker.core.private import overwrite
 from tflaunch.worker.core.runtime import run
+from tflaunch.worker.core.upstream import overwrite
 from tflaunch.worker.core.variables import backing, distinct
 from tflaunch.worker.loops.replay import Replay
 from tflaunch.worker.loops.stepping import model_state, optimizers, stepper_of
@@ -103,15 +103,9 @@ class FitState:
 
     def _groups(self) -> dict[str, list[Any]]:
         generator = global_state.get_global_attribute("global_seed_generator")
-        return distinct(
-            {
-                "global seed": [generator.state] if generator else [],
-                **model_state(self._model),
-                "metrics": self._model.metrics_variables,
-                "step's variables": stepper_of(self._model).step.captured,
-                "callbacks' variables": self._callbacks.variables(),
-            }
-        )
+        groups = {"global seed": [generator.state] if generator else [], **model_state(self._model)}
+        groups |= {"metrics": self._model.metrics_variables, "step's variables": stepper_of(self._model).step.captured}
+        return distinct({**groups, "callbacks' variables": self._callbacks.variables()})
 
     def capture(self, origin: Origin, packer: Packer) -> FitContent:
         stepper, saved = stepper_of(self._model), origin.claim.saved
@@ -172,9 +166,8 @@ class FitState:
         if self.batches and epoch < epochs:
             self._resume_within = saved, replay
         elif not replay.has_built and saved.position.step > run.progress.step:
-            run.refuse(
-                f"the checkpoint is from epoch {epoch + 1}, beyond what this fit trains. Use `tflaunch restart --fresh`"
-            )
+            cause = f"the checkpoint is from epoch {epoch + 1}, beyond what this fit trains"
+            run.refuse(f"{cause}. Use `tflaunch restart --fresh`")
         if self.was_finished:
             model.stop_training = content.stopped
         else:
@@ -202,9 +195,8 @@ class FitState:
             )
             return max(1, batches * new_length // length)
         if self._source.own and batches and saved.world != run.world:
-            run.notice(
-                "the workers' parts of the data have changed, so in this epoch some rows are seen twice or not at all"
-            )
+            cause = "the workers' parts of the data have changed"
+            run.notice(f"{cause}, so in this epoch some rows are seen twice or not at all")
         return batches
 
     def _rest_of_epoch(self, steps: Iterator[Any], saved: Saved[FitContent], replay: Replay) -> Iterator[Any]:

@@ -20,8 +20,8 @@ from tflaunch.worker.core import collectives
 from tflaunch.worker.core.frames import call_site, is_from_keras
 from tflaunch.worker.core.generators import random_state, set_random_state
 from tflaunch.worker.core.local import Local
-from tflaunch.worker.core.private import overwrite
 from tflaunch.worker.core.runtime import per_run, run
+from tflaunch.worker.core.upstream import overwrite
 from tflaunch.worker.identity import agreement, call
 from tflaunch.worker.loops.fit_state import FitState, Origin
 from tflaunch.worker.loops.stepping import model_state, stepper_of

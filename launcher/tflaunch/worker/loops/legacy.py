@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import inspect
 from typing import Any
 
 import tensorflow as tf
 import tf_keras
 
 from tflaunch.worker.core import strategy
+from tflaunch.worker.core.frames import arguments_of
 from tflaunch.worker.core.runtime import run
 from tflaunch.worker.identity.call import Subject
 from tflaunch.worker.loops import custom_loops
@@ -37,9 +37,7 @@ def fit(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
         "this script uses tf-keras, which is not exact: uneven batches, sample weights and BatchNormalization differ "
         "from one process, and a recovery resumes at the start of an epoch. Keras 3 is exact"
     )
-    bound = inspect.signature(original).bind(self, *args, **kwargs)
-    bound.apply_defaults()
-    arguments = bound.arguments
+    arguments = arguments_of(original, self, args, kwargs, defaults=True)
     loop = Loop(Subject("tf-keras", {"model": self}, dict(arguments), own_data=run.settings.training.input == "own"))
     history = tf_keras.callbacks.History()
     if loop.saved:
@@ -50,7 +48,7 @@ def fit(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
     arguments["callbacks"] = [*tf.nest.flatten(arguments["callbacks"] or []), history, _LoopCallback(loop, history)]
     try:
         with run.progress.doing("prepare"):
-            original(*bound.args, **bound.kwargs)
+            original(self, **arguments)
     finally:
         run.progress.release_stops(loop)
     self.history = history
@@ -77,9 +75,9 @@ class _LoopCallback(tf_keras.callbacks.Callback):
         elif self.model.built:
             optimizer.build(variables)
         objects = {"weights": self.model, "optimizer": optimizer, "history": self._history.history}
-        self._loop.restore(
-            {**objects, "learning rate": rate} if isinstance(rate := optimizer.learning_rate, tf.Variable) else objects
-        )
+        if isinstance(optimizer.learning_rate, tf.Variable):
+            objects["learning rate"] = optimizer.learning_rate
+        self._loop.restore(objects)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         run.progress.expect({"epoch": epoch + 1, "epochs": self.params["epochs"]})

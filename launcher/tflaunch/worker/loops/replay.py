@@ -59,9 +59,8 @@ class Replay:
                 break
         found = guard.fingerprint_batch(last, self._training.traits) if last and not last.counts else None
         if found and expected and found.rest != expected.rest:
-            run.notice(
-                "the input does not repeat its order after a restart, so in this epoch some rows are seen twice or not at all"
-            )
+            cause = "the input does not repeat its order after a restart"
+            run.notice(f"{cause}, so in this epoch some rows are seen twice or not at all")
 
     def _skip_pass(self, source: Source, limit: int | None = None) -> None:
         source.begin_pass()

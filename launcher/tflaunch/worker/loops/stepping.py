@@ -12,8 +12,8 @@ import tensorflow as tf
 
 from tflaunch.worker.checks import gradient_check, guard, probe
 from tflaunch.worker.core.runtime import run
+from tflaunch.worker.core.upstream import keras_release
 from tflaunch.worker.core.variables import distinct
-from tflaunch.worker.core.versions import release
 from tflaunch.worker.step import batches
 from tflaunch.worker.step.cut import CutPlan
 from tflaunch.worker.step.feed import Batch, Feed
@@ -50,7 +50,7 @@ class Stepper:
 
     def specs(self, feed: Feed) -> Any:
         """The dataset's shapes, where Keras would trace on those and not on each batch's. Per-output losses show it."""
-        on_dataset = self.step.model.steps_per_execution > 1 or release(keras.__version__) < (3, 16)
+        on_dataset = self.step.model.steps_per_execution > 1 or keras_release() < (3, 16)
         return tf.nest.flatten(feed.source.dataset.element_spec) if on_dataset and not feed.source.own else None
 
     def run_from(self, feed: Feed) -> Any:
@@ -69,7 +69,7 @@ class Stepper:
         return logs
 
     def run(
-        self, batch: Batch, traits: Traits, feed: Feed | None = None, specs: Any = None, *, counts: bool = True
+        self, batch: Batch, traits: Traits, feed: Feed | None = None, specs: Any = None, counts: bool = True
     ) -> Any:
         """One step. It `counts` unless the script counts its own."""
         step, checks = self.step, self.step.trains and run.world > 1
@@ -172,6 +172,5 @@ def stepper_of(model: Any) -> Stepper:
 def _refuse_stateful_layers(model: Any) -> None:
     for layer in model._flatten_layers():
         if getattr(layer, "stateful", False):
-            run.refuse(
-                f"{layer.name} keeps a state for each row of the batch, so the batch cannot be cut. Use --workers 1"
-            )
+            reason = f"{layer.name} keeps a state for each row of the batch"
+            run.refuse(f"{reason}, so the batch cannot be cut. Use --workers 1")

@@ -65,9 +65,7 @@ class Loop:
         return collectives.meet("a point of a tracked loop", run.reporter.vote)
 
     def _groups(self) -> dict[str, list[Any]]:
-        return distinct(
-            {name: _variables(name, value) for name, value in self._objects.items() if not _is_plain(value)}
-        )
+        return distinct({name: _variables(name, one) for name, one in self._objects.items() if not _is_plain(one)})
 
     def _capture(self, packer: Packer) -> LoopContent:
         try:
@@ -97,9 +95,8 @@ def _variables(name: str, value: Any) -> list[Any]:
         return [value.state]
     if not hasattr(value, "variables"):
         raise TypeError(f"tflaunch.track cannot save {name}, a {type(value).__name__}. Put plain values in a dict")
-    return list(
-        value.variables() if callable(value.variables) and not isinstance(value.variables, list) else value.variables
-    )
+    found = value.variables
+    return list(found() if callable(found) and not isinstance(found, list) else found)
 
 
 _latest = per_run(lambda: deque[Loop](maxlen=1))
@@ -124,8 +121,6 @@ def progress(metrics: dict[str, Any]) -> None:
     run.progress.enter("loop")
     for loop in _latest():
         run.progress.delay_stops()
-        run.progress.hold_stops(
-            loop
-        )  # one that is agreed on here must wait for its checkpoint, however long that takes
+        run.progress.hold_stops(loop)  # one that is agreed on here must wait for its checkpoint
         loop.pause(loop.count + 1, logs, epoch_end=False)
         run.progress.release_stops(loop)

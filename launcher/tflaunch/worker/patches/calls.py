@@ -6,14 +6,14 @@ all results in order, and works when one rank alone makes it.
 
 from __future__ import annotations
 
-import inspect
+from functools import partial
 from typing import Any
 
 from tflaunch.worker.core import collectives, strategy
-from tflaunch.worker.core.frames import call_site
+from tflaunch.worker.core.frames import arguments_of, call_site
 from tflaunch.worker.core.runtime import run
+from tflaunch.worker.core.upstream import require_tested
 from tflaunch.worker.core.variables import localize
-from tflaunch.worker.core.versions import require_tested
 from tflaunch.worker.identity import agreement
 from tflaunch.worker.loops import custom_loops, fitting
 from tflaunch.worker.loops.stepping import Stepper
@@ -30,35 +30,24 @@ def init(original: Any, self: Any) -> None:
         original(self)
 
 
-def _arguments(original: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
-    bound = inspect.signature(original).bind(*args, **kwargs)
-    bound.apply_defaults()
-    arguments = dict(list(bound.arguments.items())[1:])
-    return {**arguments.pop("kwargs", {}), **arguments}
-
-
 def fit(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
     require_tested()
     self._assert_compile_called("fit")
     localize(self.metrics_variables)
     with strategy.suspended():
-        return fitting.Fit(self, _arguments(original, self, *args, **kwargs)).run(original)
+        return fitting.Fit(self, arguments_of(original, self, args, kwargs, defaults=True)).run(original)
 
 
 def evaluate(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
     if kwargs.get("_use_cached_eval_dataset"):  # the validation of a fit
         return original(self, *args, **kwargs)
-    arguments = _arguments(original, self, *args, **kwargs)
+    arguments = arguments_of(original, self, args, kwargs, defaults=True)
     arguments["x"], own = inputs.resolve(arguments["x"], may_shard=False)
     if not own or run.world == 1:
         return alone(original, self, **arguments)
     localize(self.metrics_variables)
     collectives.meet(f"evaluate ({call_site()})")
-    with (
-        strategy.suspended(),
-        run.progress.doing("callback"),
-        fitting.make_source.set(lambda iterator: Source(iterator, own=True)),
-    ):
+    with strategy.suspended(), run.progress.doing("callback"), fitting.make_source.set(partial(Source, own=True)):
         return original(self, **arguments)
 
 

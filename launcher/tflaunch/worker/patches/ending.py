@@ -1,16 +1,19 @@
-"""The ways in which a script can end before its last line: `os._exit`, an exec, and an error in a training thread."""
+"""Reporting how a script ends before its last line: by an error in it or in a training thread, an exit or an exec."""
 
 from __future__ import annotations
 
+import sys
 import threading
 import traceback
-from typing import Any
+from typing import Any, NoReturn
 
 from tflaunch.wire.messages import is_peer_error
-from tflaunch.worker.core.failures import report_exception
+from tflaunch.worker.core.frames import PACKAGE
 from tflaunch.worker.core.runtime import run
 from tflaunch.worker.core.values import words
 
+MAX_CAUSE = 400
+USAGE_ERROR = 2  # as argparse exits
 LOOPS = ("fitting", "stepping", "legacy", "tracking")
 TRAINING = {"tflaunch.worker.core.collectives", *(f"tflaunch.worker.loops.{name}" for name in LOOPS)}
 
@@ -36,3 +39,30 @@ def on_thread_error(original: Any, args: Any) -> None:
         if modules & TRAINING or is_peer_error(words(error)):
             report_exception(error)
     original(args)
+
+
+def report_exit(code: object) -> NoReturn:
+    if isinstance(code, int):
+        run.reporter.fail("exit", f"the script exited with code {words(code)}", retry=code != USAGE_ERROR)
+    run.reporter.fail("exit", f"the script exited: {words(code)}", retry=True)
+
+
+def report_exception(error: BaseException) -> NoReturn:
+    report = traceback.TracebackException.from_exception(error)
+    # Our wrappers are noise, unless the error arose in one.
+    report.stack[:-1] = [frame for frame in report.stack[:-1] if not frame.filename.startswith(PACKAGE)]
+    detail = "".join(report.format()).rstrip()
+    cause = f"{type(error).__name__}: {_first_line(error)}".rstrip(": ")[:MAX_CAUSE]
+    if isinstance(error, ImportError):
+        cause += f". The workers run under {sys.executable}. "
+        cause += "Install it there, or name another interpreter with --python"
+    has_lost_peer = is_peer_error(words(error)) or type(error).__name__ == "UnavailableError"
+    victim = has_lost_peer and run.world > 1 and type(error).__module__.startswith("tensorflow")
+    run.reporter.fail("exception", cause, detail, victim=victim, retry=not isinstance(error, ImportError | SyntaxError))
+
+
+def _first_line(error: BaseException) -> str:
+    lines = [line.strip() for line in words(error).splitlines() if line.strip()]
+    if lines and lines[0].startswith("Graph execution error"):  # the cause follows a stack
+        lines = [line for line in lines[1:] if not line.startswith(("Detected at node", "File ", "<stack traces"))]
+    return lines[0] if lines else ""

@@ -45,9 +45,8 @@ def _may_go(paths: list[Path]) -> bool:
     """
     if all(Path(os.path.realpath(path)).is_relative_to(os.path.realpath(run.paths.root)) for path in paths):
         return True
-    if is_user_file(caller("pathlib", "os", "shutil", "tensorflow").f_code.co_filename) and (
-        len(paths) == 1 or os.path.lexists(paths[1])
-    ):
+    is_users = is_user_file(caller("pathlib", "os", "shutil", "tensorflow").f_code.co_filename)
+    if is_users and (len(paths) == 1 or os.path.lexists(paths[1])):
         return False
     return all(changed >= run.began - _STAMP_LAG for path in paths for changed in _change_times(path))
 

@@ -11,8 +11,8 @@ import types
 from importlib.machinery import SourceFileLoader
 
 from tflaunch.worker.core import sources
-from tflaunch.worker.core.failures import report_exception, report_exit
 from tflaunch.worker.core.runtime import run
+from tflaunch.worker.patches.ending import report_exception, report_exit
 
 LONG_WAIT = 10.0
 
@@ -20,9 +20,8 @@ LONG_WAIT = 10.0
 def execute(argv: list[str]) -> None:
     path = os.path.abspath(argv[0])
     main = types.ModuleType("__main__")
-    vars(main).update(
-        __file__=path, __cached__=None, __builtins__=builtins, __loader__=SourceFileLoader("__main__", path)
-    )
+    loader = SourceFileLoader("__main__", path)
+    vars(main).update(__file__=path, __cached__=None, __builtins__=builtins, __loader__=loader)
     sys.modules["__tflaunch_boot__"], sys.modules["__main__"] = sys.modules["__main__"], main
     sys.argv = list(argv)
     sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
@@ -54,8 +53,5 @@ def _finish() -> None:
 def _remind() -> None:
     names = [thread.name for thread in threading.enumerate() if thread.is_alive() and not thread.daemon]
     awaited = next((f"its thread {name}" for name in names if name != threading.main_thread().name), "an exit hook")
-    run.notice(
-        f"the script is past its last line and waits for {awaited}, as it would under `python`. "
-        "`tflaunch down` stops the run",
-        "info",
-    )
+    said = f"the script is past its last line and waits for {awaited}, as it would under `python`"
+    run.notice(f"{said}. `tflaunch down` stops the run", "info")

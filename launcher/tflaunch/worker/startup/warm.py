@@ -21,14 +21,14 @@ _READ_AT_IMPORT = (
     "TF_",
     "KERAS_",
     "XLA_",
+    "MPL",
+    "PROTOCOL_B",
     "OMP_",
     "KMP_",
     "MKL_",
     "OPENBLAS_",
     "ONEDNN_",
     "DNNL_",
-    "MPL",
-    "PROTOCOL_B",
 )
 _READ_LATER = ("TF_CONFIG", "TF_FOLDER", "TF_NUM_", "TF_FORCE_GPU_ALLOW_GROWTH")
 # Slow to import, and safe to fork after. Loaded only for a script that names them.
@@ -37,10 +37,8 @@ _EXTRAS = {"tf_keras": "tf_keras", "TensorBoard": "tensorboard.summary.v2", "skl
 
 def import_env(env: Mapping[str, str]) -> dict[str, str]:
     """The variables that a library may read once, when it is imported."""
-    found = {
-        key: value for key, value in env.items() if key.startswith(_READ_AT_IMPORT) and not key.startswith(_READ_LATER)
-    }
-    return {"KERAS_BACKEND": "tensorflow", **found}
+    read = (key for key in env if key.startswith(_READ_AT_IMPORT) and not key.startswith(_READ_LATER))
+    return {"KERAS_BACKEND": "tensorflow", **{key: env[key] for key in read}}
 
 
 @dataclass(frozen=True)

@@ -29,9 +29,8 @@ def from_chief(batch: Batch, start: int, size: int) -> Batch:
 def from_all(batch: Batch) -> Batch | None:
     """The global batch, where each worker has data of its own. None if their rows differ in shape."""
     ranks = [rank for rank, count in enumerate(batch.counts or ()) if count]
-    shapes = collectives.share(
-        [None if isinstance(leaf, tf.RaggedTensor) else leaf.shape.as_list()[1:] for leaf in batch.leaves]
-    )
+    own = [None if isinstance(leaf, tf.RaggedTensor) else leaf.shape.as_list()[1:] for leaf in batch.leaves]
+    shapes = collectives.share(own)
     if any(shapes[rank] != shapes[ranks[0]] for rank in ranks):
         return None
     packed = collectives.share_bytes(_pack(batch))

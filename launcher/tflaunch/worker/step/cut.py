@@ -151,9 +151,8 @@ class Cut:
 
         @tf.custom_gradient
         def averaged(own: Tensor) -> tuple[Tensor, Any]:
-            return tf.cast(
-                collectives.add_up_all([self.weighted(own)], alike=self.same_batch)[0], own.dtype
-            ), self.average
+            (total,) = collectives.add_up_all([self.weighted(own)], alike=self.same_batch)
+            return tf.cast(total, own.dtype), self.average
 
         return averaged(tf.convert_to_tensor(value))
 

@@ -16,8 +16,8 @@ import optree
 import tensorflow as tf
 
 from tflaunch.worker.core import collectives
-from tflaunch.worker.core.private import overwrite
 from tflaunch.worker.core.runtime import run
+from tflaunch.worker.core.upstream import overwrite
 from tflaunch.worker.step import pipelines
 from tflaunch.worker.step.cut import count_rows, take_rows
 

@@ -64,9 +64,6 @@ def examine(dataset: Any) -> Traits:
         varies = varies or stateful or "ReadVariableOp" in ops
         races = races or (stateful and any("Parallel" in name or "MapAndBatch" in name for name in (kind(stage), *ops)))
         runs_python = runs_python or bool(ops & _PYTHON)
-        remembers = (
-            remembers or bool(ops & (_PYTHON | _UPDATES)) or any("Shuffle" in op and "Dataset" in op for op in ops)
-        )
-    return Traits(
-        varies, races, runs_python, kinds <= _FORGETFUL and not remembers, "Shuffle" in kinds, "Cache" in kinds
-    )
+        remembers |= bool(ops & (_PYTHON | _UPDATES)) or any("Shuffle" in op and "Dataset" in op for op in ops)
+    forgetful = kinds <= _FORGETFUL and not remembers
+    return Traits(varies, races, runs_python, forgetful, "Shuffle" in kinds, "Cache" in kinds)

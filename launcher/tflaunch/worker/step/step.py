@@ -78,9 +78,7 @@ class Step:
             _require_rows(batch)
             shapes = [leaf.shape.as_list() for leaf in batch.leaves]
             if specs and len(specs) == len(shapes):
-                shapes = [
-                    spec.shape.as_list() if spec.shape.rank else own for spec, own in zip(specs, shapes, strict=True)
-                ]
+                shapes = [spec.shape.as_list() if spec.shape.rank else shapes[n] for n, spec in enumerate(specs)]
             if batch.counts:
                 shapes = [[None, *shape[1:]] if shape else shape for shape in shapes]
             signature = self._signature(shapes)
@@ -122,10 +120,8 @@ class Step:
     def _signature(self, shapes: Shapes) -> Shapes:
         for known in self.signatures:
             if list(map(len, known)) == list(map(len, shapes)):
-                shapes = [
-                    [a if a == b else None for a, b in zip(*pair, strict=True)]
-                    for pair in zip(known, shapes, strict=True)
-                ]
+                pairs = zip(known, shapes, strict=True)
+                shapes = [[a if a == b else None for a, b in zip(*pair, strict=True)] for pair in pairs]
                 if shapes == known:
                     return known
         self.signatures.append(shapes)
@@ -222,6 +218,5 @@ def _spec(leaf: Any, shape: list[int | None]) -> Any:
 def _require_rows(batch: Batch) -> None:
     sizes = {leaf.shape[0] for leaf in batch.leaves if leaf.shape.rank}
     if run.world > 1 and len(sizes) != 1:
-        run.refuse(
-            f"this batch cannot be cut by rows: its tensors have the first dimensions {sorted(sizes)}. Use --workers 1"
-        )
+        cause = f"its tensors have the first dimensions {sorted(sizes)}"
+        run.refuse(f"this batch cannot be cut by rows: {cause}. Use --workers 1")

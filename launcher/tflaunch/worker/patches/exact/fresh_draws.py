@@ -41,9 +41,8 @@ def draw(name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         with strategy.outside_trace(), tf.device("CPU:0"):
             graph.tflaunch_pass, _in_use = tf.Variable(0, dtype=tf.int64, trainable=False), True
     seeds = {key: kwargs.get(key) or 0 for key in ("seed", "seed2")}
-    drawn = tf.raw_ops.RandomUniformInt(
-        shape=tf.zeros([0], tf.int32), minval=tf.constant(0, tf.int64), maxval=tf.constant(2**62), **seeds
-    )
+    low, high = tf.constant(0, tf.int64), tf.constant(2**62)
+    drawn = tf.raw_ops.RandomUniformInt(shape=tf.zeros([0], tf.int32), minval=low, maxval=high, **seeds)
     return with_seed(name, tf.stack([drawn, graph.tflaunch_pass]), *args, **kwargs)
 
 

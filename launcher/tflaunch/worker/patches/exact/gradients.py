@@ -23,23 +23,14 @@ from tflaunch.worker.step.cut import Cut, Rehearsal
 
 def apply(original: Any, self: Any, grads: Any, trainable_variables: Any = None, **kwargs: Any) -> None:
     variables = None if trainable_variables is None else list(trainable_variables)
-    _update(
-        self,
-        list(grads),
-        variables or self._trainable_variables,
-        lambda joined: original(self, joined, variables, **kwargs),
-    )
+    trained = variables or self._trainable_variables
+    _update(self, list(grads), trained, lambda joined: original(self, joined, variables, **kwargs))
 
 
 def apply_gradients(original: Any, self: Any, grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
     pairs = list(grads_and_vars)
-    variables = [variable for _, variable in pairs]
-    _update(
-        self,
-        [g for g, _ in pairs],
-        variables,
-        lambda joined: original(self, list(zip(joined, variables, strict=True)), *args, **kwargs),
-    )
+    own, variables = [gradient for gradient, _ in pairs], [variable for _, variable in pairs]
+    _update(self, own, variables, lambda sums: original(self, [*zip(sums, variables, strict=True)], *args, **kwargs))
     return self._iterations
 
 
@@ -88,9 +79,7 @@ def _rehearse_update(rehearsal: Rehearsal, optimizer: Any, variables: list[Any],
 
 
 def _join(cut: Cut, gradients: Sequence[Any], then: Callable[[list[Any]], object]) -> None:
-    joined: list[Any] = [
-        g if g is None or isinstance(g, tf.IndexedSlices) else tf.convert_to_tensor(g) for g in gradients
-    ]
+    joined: list[Any] = [g if isinstance(g, tf.IndexedSlices | None) else tf.convert_to_tensor(g) for g in gradients]
     dense = [index for index, g in enumerate(joined) if isinstance(g, tf.Tensor)]
     sparse = [index for index, g in enumerate(joined) if isinstance(g, tf.IndexedSlices)]
     # Optimizers square and clip the slices of an embedding's gradient one by one, so they must stay slices.

@@ -6,11 +6,14 @@ batch itself, as Dice does, is computed on all workers' outputs.
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
+import keras
 import tensorflow as tf
 from keras.src.losses import loss as loss_module
 
+from tflaunch.worker.core.frames import caller
 from tflaunch.worker.step import cut as cuts
 
 
@@ -75,3 +78,14 @@ def average_over_given_size(
 ) -> Any:
     loss, cut = original(per_example_loss, sample_weight, global_batch_size), cuts.current()
     return cut.unweighted(loss) if cut and global_batch_size is not None else loss
+
+
+def sums_activity() -> bool:
+    """Whether Keras adds an activity regularizer's sum over the batch, and not its mean."""
+    return "batch_size" not in inspect.unwrap(keras.layers.Layer.__call__).__code__.co_varnames
+
+
+def add_activity(original: Any, self: Any, loss: Any) -> None:
+    cut = cuts.current()
+    is_activity = cut and caller().f_globals.get("__name__") == keras.layers.Layer.__module__
+    original(self, cut.unweighted(loss) if cut and is_activity else loss)

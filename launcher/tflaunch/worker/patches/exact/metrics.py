@@ -6,6 +6,7 @@ is known of other metrics, so they are given all workers' rows.
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import keras
@@ -40,19 +41,17 @@ def update_state(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
         return original(self, *args, **kwargs)
     localize(self.variables)
     if cut.can_join((args, kwargs)) and _needs_all_rows(self, args, kwargs):
-        args, kwargs = tf.nest.map_structure(
-            lambda leaf: (
-                cut.average(leaf) if _is_scalar(leaf) and tf.is_tensor(leaf) and leaf.dtype.is_floating else leaf
-            ),
-            cut.whole((args, kwargs)),
-        )
+        args, kwargs = tf.nest.map_structure(partial(_averaged, cut), cut.whole((args, kwargs)))
         with cuts.cutting(None):
             return original(self, *args, **kwargs)
     values = (*args, *kwargs.values())
     one_number = bool(values) and _is_scalar(values[0]) and all(value is None for value in values[1:])
-    return _add_up_change(
-        cut, self, lambda: original(self, *args, **kwargs), one_number and isinstance(self, keras.metrics.Mean)
-    )
+    per_batch = one_number and isinstance(self, keras.metrics.Mean)
+    return _add_up_change(cut, self, lambda: original(self, *args, **kwargs), per_batch)
+
+
+def _averaged(cut: Cut, leaf: Any) -> Any:
+    return cut.average(leaf) if _is_scalar(leaf) and tf.is_tensor(leaf) and leaf.dtype.is_floating else leaf
 
 
 def _add_up_change(cut: Cut, metric: Any, update: Any, per_batch: bool) -> Any:
@@ -63,9 +62,7 @@ def _add_up_change(cut: Cut, metric: Any, update: Any, per_batch: bool) -> Any:
     variables = [backing(variable) for variable in metric.variables]
     if len(variables) > len(before):  # built by this call: the trace has no read of what came before
         cut.notes.must_retrace = True
-    starts = [
-        before.get(id(wrapped), tf.zeros_like(own)) for wrapped, own in zip(metric.variables, variables, strict=True)
-    ]
+    starts = [before.get(id(variable), tf.zeros_like(backing(variable))) for variable in metric.variables]
     changes = [own.read_value() - start for own, start in zip(variables, starts, strict=True)]
     for own, start in zip(variables, starts, strict=True):
         own.assign(start, read_value=False)

@@ -23,13 +23,6 @@ STATEFUL = {
     "random_standard_normal": "stateless_random_normal",
     "truncated_normal": "stateless_truncated_normal",
 }
-STATELESS_V2 = (
-    "random_uniform_v2",
-    "random_uniform_int_v2",
-    "random_normal_v2",
-    "truncated_normal_v2",
-    "random_gamma_v3",
-)
 _PER_ELEMENT = ("alpha", "counts", "probs", "lam")
 
 
@@ -63,9 +56,8 @@ def draw(original: Any, shape: Any, *args: Any, **kwargs: Any) -> Any:
         return original(shape, *args, **kwargs)
     total, offset, indices = _locate(cut, shape[0] if static[0] is None else static[0])
     if indices is None and _can_skip_ahead(original, static, kwargs):
-        counter = tf.bitcast(kwargs["counter"], tf.int64) + [1, 0] * (
-            tf.cast(offset, tf.int64) * static[1:].num_elements() // 4
-        )
+        skipped = tf.cast(offset, tf.int64) * static[1:].num_elements() // 4
+        counter = tf.bitcast(kwargs["counter"], tf.int64) + [1, 0] * skipped
         return original(shape, *args, **{**kwargs, "counter": tf.bitcast(counter, tf.uint64)})
     drawn = original(tf.concat([[total], shape[1:]], 0), *args, **_spread_all(kwargs, static, offset, total))
     return tf.ensure_shape(drawn[offset : offset + shape[0]] if indices is None else tf.gather(drawn, indices), static)

@@ -14,8 +14,8 @@ from types import ModuleType
 from typing import Any
 
 from tflaunch.worker.core.frames import FRAMEWORKS
-from tflaunch.worker.core.private import refuse_missing
 from tflaunch.worker.core.runtime import per_run, run
+from tflaunch.worker.core.upstream import refuse_missing
 from tflaunch.worker.patches.registry import for_python
 from tflaunch.worker.patches.registry.patch import Missing, Patch, Table
 

@@ -10,7 +10,6 @@ from tflaunch.worker.core.runtime import run
 from tflaunch.worker.identity import weights
 from tflaunch.worker.patches import calls, harmless, one_strategy, writers
 from tflaunch.worker.patches.exact import (
-    activity,
     batch_norm,
     element_order,
     fresh_draws,
@@ -21,9 +20,10 @@ from tflaunch.worker.patches.exact import (
     plain_variables,
     random_draws,
 )
+from tflaunch.worker.patches.exact.random_draws import STATEFUL
 from tflaunch.worker.patches.registry.for_python import for_verify
 from tflaunch.worker.patches.registry.patch import Patch, Table
-from tflaunch.worker.step import sharding, single_trace
+from tflaunch.worker.step import inputs, single_trace
 
 
 def _base_of_model(module: str) -> str:
@@ -31,31 +31,28 @@ def _base_of_model(module: str) -> str:
     return f"{module}:" + next((cls.__name__ for cls in keras.Model.__mro__ if cls.__module__ == module), "Trainer")
 
 
-_TRAINER = _base_of_model("keras.src.backend.tensorflow.trainer")
+_BACKEND = "keras.src.backend.tensorflow.trainer"
+_TRAINER = _base_of_model(_BACKEND)
 _OPS = "tensorflow.python.ops"
 _SAVING, _H5 = "keras.src.saving.saving_lib", "keras.src.legacy.saving.legacy_h5_format"
-_WRITES = ",".join(
-    name for name in vars(BaseResourceVariable) if name.startswith(("assign", "scatter_", "batch_scatter"))
-)
+_VARIABLE = f"{_OPS}.resource_variable_ops"
+_WRITES = [name for name in vars(BaseResourceVariable) if name.startswith(("assign", "scatter_", "batch_scatter"))]
+_STATELESS = ("uniform_v2", "uniform_int_v2", "normal_v2", "gamma_v3")
 _FILE_HOOKS = "on_train_begin,on_train_batch_end,on_epoch_end,on_train_end"
 
 _hidden = partial(Patch, why="under the strategy Keras crashes in `fit`, and halves a loss that is called directly")
 _alone = partial(Patch, why="it must give all results in order, and work when one rank alone calls it")
 _shard = partial(
-    Patch, why="a dataset does not keep the call that made it", when=lambda: run.settings.training.input == "shard"
+    Patch, why="a dataset forgets the call that made it", when=lambda: run.settings.training.input == "shard"
 )
 _undone = partial(Patch, replacement=undoing.note_write, why="a rehearsal must put back whatever a step writes")
 _plain = partial(Patch, why="in a strategy's scope, reads and writes of variables are collectives, which crash or hang")
-_turn = partial(
-    Patch, why="the backward pass reaches a table's lookups in one order eagerly, and in another in a trace"
-)
-_joined = partial(
-    Patch, how="overrides", why="Keras joins gradients after clipping, accumulation and the check for overflow"
-)
+_turn = partial(Patch, why="the backward pass reaches lookups in one order eagerly, and in another in a trace")
+_joined = partial(Patch, how="overrides", why="Keras would clip, accumulate and check for overflow before joining")
 _metric = partial(Patch, how="overrides", why="with its own rows' metrics, each worker's callbacks would decide apart")
 _draw = partial(Patch, why="with one seed, every worker would draw the same values for different rows")
 _fresh = partial(Patch, why="under the run's seed, a dataset would draw the same augmentation in every epoch")
-_order = partial(Patch, why="with `deterministic=False` each worker would batch other rows, so some would be lost")
+_order = partial(Patch, replacement=element_order.in_order, why="out of order, each worker would batch other rows")
 _once = partial(Patch, why="all workers would write at once, which tears the file or fails on HDF5's lock")
 _in_turn = partial(Patch, replacement=writers.in_turn, why="they and their subclasses list and delete old files")
 
@@ -69,33 +66,22 @@ PATCHES: Table = {
         _alone(f"{_TRAINER}.predict", calls.predict),
         _alone(f"{_TRAINER}.test_on_batch,predict_on_batch", calls.alone),
         Patch(f"{_TRAINER}._make_function", calls.make_function, why="the step must run on this worker's rows"),
+        Patch("keras:Model._get_metrics_result_or_logs", calls.epoch_logs, why="a resumed epoch may have no step left"),
         Patch(
-            "keras:Model._get_metrics_result_or_logs",
-            calls.epoch_logs,
-            why="a fit that resumes after an epoch's last step has taken no step of its own yet",
-        ),
-        Patch(
-            "keras.src.backend.tensorflow.trainer:TFEpochIterator.__init__",
-            calls.make_iterator,
-            why="a fit must read ahead, and skip to a checkpoint's position",
+            f"{_BACKEND}:TFEpochIterator.__init__", calls.make_iterator, why="a fit reads ahead, and skips on resuming"
         ),
         Patch("keras:callbacks.CallbackList.on_train_begin", calls.begin_training, why="a fit acts between callbacks"),
-        Patch(
-            "keras:metrics.Metric.add_variable", single_trace.add_metric_variable, why="it would cost a second trace"
-        ),
+        Patch("keras:metrics.Metric.add_variable", single_trace.add_metric_variable, why="it would cost a trace"),
     ],
     "sharding": [
-        *(
-            _shard(f"tensorflow:data.Dataset.{name}", partial(sharding.note_step, name))
-            for name in (*sharding.BATCHERS, *sharding.ROW_WISE)
-        ),
-        _shard("tensorflow:data.TFRecordDataset.__init__", sharding.note_reader),
-        _shard("tensorflow:data.TextLineDataset.__init__", sharding.note_reader),
-        _shard("tensorflow:data.FixedLengthRecordDataset.__init__", sharding.note_reader),
+        *(_shard(f"tensorflow:data.Dataset.{name}", partial(inputs.note_step, name)) for name in inputs.STEPS),
+        _shard("tensorflow:data.TFRecordDataset.__init__", inputs.note_reader),
+        _shard("tensorflow:data.TextLineDataset.__init__", inputs.note_reader),
+        _shard("tensorflow:data.FixedLengthRecordDataset.__init__", inputs.note_reader),
     ],
     "rehearsals": [
-        _undone(f"{_OPS}.resource_variable_ops:BaseResourceVariable.{_WRITES}"),
-        _undone(f"{_OPS}.resource_variable_ops:ResourceVariable.assign,assign_add,assign_sub"),
+        _undone(f"{_VARIABLE}:BaseResourceVariable.{','.join(_WRITES)}"),
+        _undone(f"{_VARIABLE}:ResourceVariable.assign,assign_add,assign_sub"),
         _undone("tensorflow:random.Generator.skip"),
     ],
     "plain_variables": [
@@ -131,12 +117,8 @@ PATCHES: Table = {
     "losses": [
         Patch("keras.src.losses.loss:reduce_weighted_values", losses.reduce, why="it knows only this worker's rows"),
         Patch("keras:losses.Loss.__call__", losses.call, why="some losses reduce the batch themselves"),
-        Patch(
-            "keras.src.trainers.compile_utils:CompileLoss.call", losses.call_compiled, why="it sums unreduced losses"
-        ),
-        Patch(
-            "tensorflow:nn.compute_average_loss", losses.average_over_given_size, why="with a given size it is a sum"
-        ),
+        Patch("keras.src.trainers.compile_utils:CompileLoss.call", losses.call_compiled, why="it sums what is left"),
+        Patch("tensorflow:nn.compute_average_loss", losses.average_over_given_size, why="given a size, it is a sum"),
     ],
     "metrics": [
         _metric("keras:metrics.Metric.update_state", metrics.update_state),
@@ -144,50 +126,28 @@ PATCHES: Table = {
         _metric("keras:metrics.Metric.reset_state", metrics.reset_state),
     ],
     "batch_norm": [
-        Patch(
-            "keras:layers.BatchNormalization._moments", batch_norm.moments, why="each worker would use its own rows'"
-        ),
+        Patch("keras:layers.BatchNormalization._moments", batch_norm.moments, why="it sees only its own rows"),
     ],
     "activity": [
-        Patch(
-            "keras:layers.Layer.add_loss",
-            activity.add_loss,
-            why="before 3.14, Keras adds an activity regularizer's sum over the batch",
-            when=activity.is_a_sum,
-        ),
+        Patch("keras:layers.Layer.add_loss", losses.add_activity, why="a sum before 3.14", when=losses.sums_activity),
     ],
     "random_draws": [
-        *(
-            _draw(f"{_OPS}.gen_random_ops:{op}", partial(random_draws.draw_stateful, op))
-            for op in random_draws.STATEFUL
-        ),
-        *(
-            _draw(f"{_OPS}.gen_stateless_random_ops_v2:stateless_{op}", random_draws.draw)
-            for op in random_draws.STATELESS_V2
-        ),
+        *(_draw(f"{_OPS}.gen_random_ops:{op}", partial(random_draws.draw_stateful, op)) for op in STATEFUL),
+        *(_draw(f"{_OPS}.gen_stateless_random_ops_v2:stateless_random_{op}", random_draws.draw) for op in _STATELESS),
+        _draw(f"{_OPS}.gen_stateless_random_ops_v2:stateless_truncated_normal_v2", random_draws.draw),
         _draw(f"{_OPS}.gen_stateless_random_ops:stateless_random_binomial,stateless_random_poisson", random_draws.draw),
         _draw(f"{_OPS}.gen_stateless_random_ops:stateless_multinomial", random_draws.choose),
         _draw(f"{_OPS}.gen_random_ops:multinomial", random_draws.choose),
-        Patch(
-            "tensorflow:random.Generator._prepare_key_counter",
-            random_draws.advance_generator,
-            why="a generator moves on by the size of the draw",
-        ),
+        _draw("tensorflow:random.Generator._prepare_key_counter", random_draws.advance_generator),
     ],
     "fresh_draws": [
         _fresh("tensorflow.python.eager.context:set_global_seed", fresh_draws.note_seed),
-        *(_fresh(f"{_OPS}.gen_random_ops:{op}", partial(fresh_draws.draw, op)) for op in random_draws.STATEFUL),
+        *(_fresh(f"{_OPS}.gen_random_ops:{op}", partial(fresh_draws.draw, op)) for op in STATEFUL),
         _fresh("tensorflow.python.data.ops.iterator_ops:OwnedIterator._create_iterator", fresh_draws.begin_pass),
     ],
     "element_order": [
-        _order(
-            f"{_OPS}.gen_dataset_ops:parallel_map_dataset_v2,parallel_interleave_dataset_v4,parallel_batch_dataset",
-            element_order.in_order,
-        ),
-        _order(
-            f"{_OPS}.gen_experimental_dataset_ops:legacy_parallel_interleave_dataset_v2,parse_example_dataset_v2",
-            element_order.in_order,
-        ),
+        _order(f"{_OPS}.gen_dataset_ops:parallel_map_dataset_v2,parallel_interleave_dataset_v4,parallel_batch_dataset"),
+        _order(f"{_OPS}.gen_experimental_dataset_ops:legacy_parallel_interleave_dataset_v2,parse_example_dataset_v2"),
         Patch(
             f"{_OPS}.gen_dataset_ops:interleave_dataset,parallel_interleave_dataset_v4",
             element_order.fix_cycle_length,

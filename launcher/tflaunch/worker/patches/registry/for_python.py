@@ -45,17 +45,9 @@ _PYTHON: Table = {
         Patch("os:execv,execve", ending.replace_program, why="the new program cannot give the worker's word"),
     ],
 }
-_NUMPY: Table = {
-    "arrays": [
-        Patch("numpy:savetxt,save,savez,savez_compressed", side_effects.save_array, why="all would write at once"),
-    ],
-}
-_NUMPY_RANDOM: Table = {
-    "numpy_seeds": [
-        Patch(
-            "numpy.random.bit_generator:randbits", seeding.numpy_entropy, why="it seeds generators that have no seed"
-        ),
-        Patch("numpy.random:seed", seeding.seed_numpy, why="the script's seed is part of a call's identity"),
-    ],
-}
-TABLES = {"python": _PYTHON, "numpy": _NUMPY, "numpy.random": _NUMPY_RANDOM}
+_NUMPY = [Patch("numpy:savetxt,save,savez,savez_compressed", side_effects.save_array, why="all would write at once")]
+_NUMPY_RANDOM = [
+    Patch("numpy.random.bit_generator:randbits", seeding.numpy_entropy, why="it seeds generators that have no seed"),
+    Patch("numpy.random:seed", seeding.seed_numpy, why="the script's seed is part of a call's identity"),
+]
+TABLES = {"python": _PYTHON, "numpy": {"arrays": _NUMPY}, "numpy.random": {"numpy_seeds": _NUMPY_RANDOM}}

@@ -10,10 +10,11 @@ from tflaunch.worker.patches.registry.patch import Patch, Table
 
 _CONTEXT = "tensorflow.python.eager.context:Context"
 _STRATEGY = "tensorflow:distribute.MultiWorkerMirroredStrategy"
+_FUNCTIONS = "tensorflow.python.eager.polymorphic_function"
 _FILES = "tensorflow.python.lib.io._pywrap_file_io"  # all of `tf.io.gfile` ends here
 
 _only_one = partial(Patch, why="a process can have only one strategy with collectives")
-_hidden = partial(Patch, why="the script must see the strategy, and Keras 3 must not")
+_hidden = partial(Patch, why="the script must see the strategy, and Keras 3 and the code inside a step must not")
 _counted = partial(Patch, why="a script's own loop must show its progress, or it would be taken for hung")
 _origin = partial(Patch, why="`fit` takes the plain dataset, and cuts it by itself")
 
@@ -34,30 +35,18 @@ PATCHES: Table = {
     ],
     "strategy": [
         Patch(f"{_CONTEXT}.ensure_initialized", one_strategy.build_first, why="collectives cannot be set up later"),
-        Patch(
-            f"{_CONTEXT}._initialize_physical_devices",
-            one_strategy.assign_devices,
-            why="a script that names GPU 0 would put every worker on it",
-        ),
+        Patch(f"{_CONTEXT}._initialize_physical_devices", one_strategy.assign_devices, why="all would take GPU 0"),
         _only_one(f"{_STRATEGY}.__new__", staticmethod(one_strategy.new), how="set"),
         _only_one("tensorflow:distribute.MirroredStrategy.__new__", staticmethod(one_strategy.new), how="set"),
         _only_one(f"{_STRATEGY}.__init__", one_strategy.init),
         _only_one(f"{_STRATEGY}.__copy__,__deepcopy__", lambda self, memo=None: self, how="set"),
-        Patch(
-            f"{_STRATEGY}.num_replicas_in_sync",
-            property(one_strategy.replicas),
-            how="set",
-            why="inside a step, the script's code must compute as in one process",
-        ),
+        _hidden(f"{_STRATEGY}.num_replicas_in_sync", property(one_strategy.replicas), how="set"),
         _hidden("tensorflow:distribute.get_strategy", one_strategy.get_strategy),
         _hidden("tensorflow:distribute.has_strategy", one_strategy.has_strategy),
     ],
     "custom_loops": [
         _counted(f"{_STRATEGY}.run", custom_loops.run_replicas),
-        _counted(
-            "tensorflow.python.eager.polymorphic_function.polymorphic_function:Function.__call__",
-            custom_loops.call_function,
-        ),
+        _counted(f"{_FUNCTIONS}.polymorphic_function:Function.__call__", custom_loops.call_function),
         _origin(f"{_STRATEGY}.experimental_distribute_dataset", custom_loops.distribute_dataset),
         _origin(f"{_STRATEGY}.distribute_datasets_from_function", custom_loops.distribute_from_function),
     ],

@@ -14,8 +14,6 @@ PATCHES: Table = {
         _scoped("tf_keras:optimizers.legacy.Optimizer.__init__"),
         _scoped("tf_keras:Model.__new__"),
         Patch("tf_keras:Model.fit", legacy.fit, why="it is checkpointed and resumed"),
-        Patch(
-            "tf_keras:Model.save,save_weights", legacy.save, why="all workers must run it, and one file must be left"
-        ),
+        Patch("tf_keras:Model.save,save_weights", legacy.save, why="all must run it, and one file must be left"),
     ],
 }
