@@ -4,8 +4,6 @@ A script never has to import this package. A custom training loop can, for check
 nothing outside tflaunch.
 """
 
-from __future__ import annotations
-
 __version__ = "0.1.0"
 __all__ = ["progress", "track"]
 

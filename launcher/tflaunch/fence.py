@@ -5,8 +5,6 @@ listening socket drops all that does not come from loopback or a peer. Recent ke
 users. There, all other addresses must sign their packets with a key that nobody has.
 """
 
-from __future__ import annotations
-
 import ctypes
 import ipaddress
 import os

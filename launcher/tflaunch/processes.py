@@ -1,7 +1,5 @@
 """Signalling processes, and on Linux ending what workers leave behind, however it has detached itself."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import signal

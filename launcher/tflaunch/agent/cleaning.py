@@ -1,7 +1,5 @@
 """Removing old runs from a remote host."""
 
-from __future__ import annotations
-
 import os
 import shutil
 from pathlib import Path

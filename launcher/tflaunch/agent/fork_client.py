@@ -1,7 +1,5 @@
 """The agent's end of the fork server, which is the parent of this host's workers."""
 
-from __future__ import annotations
-
 import os
 import socket
 import struct

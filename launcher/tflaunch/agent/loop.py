@@ -1,7 +1,5 @@
 """The agent's one loop. When its pipe closes, or that from another machine goes silent, it ends its workers and exits."""
 
-from __future__ import annotations
-
 import os
 import signal
 import time

@@ -1,7 +1,5 @@
 """Finding this host's cores and GPUs, without TensorFlow."""
 
-from __future__ import annotations
-
 import math
 import os
 import subprocess

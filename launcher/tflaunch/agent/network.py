@@ -1,7 +1,5 @@
 """Finding this host's addresses, and trying those of its peers on the very ports that the workers will use."""
 
-from __future__ import annotations
-
 import fcntl
 import ipaddress
 import os

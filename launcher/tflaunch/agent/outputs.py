@@ -1,7 +1,5 @@
 """Bringing a remote host's logs and output files back to the supervisor."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress

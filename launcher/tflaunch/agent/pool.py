@@ -1,7 +1,5 @@
 """A host's workers and their fork server, from one attempt to the next."""
 
-from __future__ import annotations
-
 import os
 import signal
 import socket

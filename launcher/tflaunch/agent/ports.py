@@ -1,7 +1,5 @@
 """Holding ports from the moment they are chosen until the workers listen on them."""
 
-from __future__ import annotations
-
 import errno
 import socket
 import sys

@@ -1,7 +1,5 @@
 """Making a host ready for workers, and describing it."""
 
-from __future__ import annotations
-
 import json
 import os
 import shutil

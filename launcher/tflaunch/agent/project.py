@@ -1,7 +1,5 @@
 """A remote host's copy of the project: receiving what has changed, and running `setup`."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os

@@ -1,7 +1,5 @@
 """Sampling a process with the standard library, which is all that a remote agent has."""
 
-from __future__ import annotations
-
 import os
 import subprocess
 import sys

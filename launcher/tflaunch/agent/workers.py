@@ -1,7 +1,5 @@
 """The agent's record of one worker process."""
 
-from __future__ import annotations
-
 import os
 import time
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """A run's settings once flags, spec and defaults are merged. Stored with the run, for the supervisor and `restart`."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from contextlib import suppress

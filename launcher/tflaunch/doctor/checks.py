@@ -1,7 +1,5 @@
 """The checks. They use the very agents, transfers and workers of a run."""
 
-from __future__ import annotations
-
 import json
 import re
 import time

@@ -1,7 +1,5 @@
 """A run's journal: one JSON event per line, appended by whoever holds the supervisor's lock."""
 
-from __future__ import annotations
-
 import json
 import os
 import time

@@ -5,8 +5,6 @@
 One checkpoint travels at a time, and only the newest of each `fit`, so a slow link skips some and never falls behind.
 """
 
-from __future__ import annotations
-
 import os
 import shutil
 import tempfile

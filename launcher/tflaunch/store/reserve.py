@@ -1,7 +1,5 @@
 """Room on the disk, taken while there is some, for how a run stands once its journal can no longer grow."""
 
-from __future__ import annotations
-
 import json
 import os
 import zlib

@@ -1,7 +1,5 @@
 """Sending files over a channel, a little at a time, so that they never hold up its other messages for long."""
 
-from __future__ import annotations
-
 import base64
 import os
 from collections import deque

@@ -1,7 +1,5 @@
 """The hosts of a run whose supervisor starts an agent on each: here, through SSH or through srun."""
 
-from __future__ import annotations
-
 import signal
 from collections import Counter
 from functools import partial

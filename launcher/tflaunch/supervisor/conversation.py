@@ -1,7 +1,5 @@
 """Asking several hosts a series of questions without blocking the loop."""
 
-from __future__ import annotations
-
 from collections.abc import Generator, Mapping
 from typing import TypeVar
 

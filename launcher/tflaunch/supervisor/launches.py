@@ -1,7 +1,5 @@
 """From a placement to each host's `LaunchOrder`."""
 
-from __future__ import annotations
-
 import json
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence

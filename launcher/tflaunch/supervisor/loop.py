@@ -1,7 +1,5 @@
 """The supervisor's one loop: inputs go to the policy, and its actions go to the hosts and the journal."""
 
-from __future__ import annotations
-
 import os
 from collections import deque
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """Choosing for each host its ports, and an address that its peers can really reach."""
 
-from __future__ import annotations
-
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Copying what workers report into the journal, at a rate that does not grow with the speed of training."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable
 from typing import Any

@@ -1,7 +1,5 @@
 """The supervisor's end of one agent."""
 
-from __future__ import annotations
-
 import os
 import subprocess
 import sys

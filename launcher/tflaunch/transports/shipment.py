@@ -1,7 +1,5 @@
 """Which of the user's files go to remote hosts."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import re

@@ -1,7 +1,5 @@
 """An agent on a node of the Slurm allocation that this process is in. The nodes share their files."""
 
-from __future__ import annotations
-
 import os
 import re
 import subprocess

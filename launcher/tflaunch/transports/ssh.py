@@ -1,7 +1,5 @@
 """An agent behind the system's OpenSSH client, so that the user's config, agent and jump hosts all apply."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import io

@@ -1,7 +1,5 @@
 """JSON lines over pipes, served from one thread. No peer can block the loop by not reading or writing."""
 
-from __future__ import annotations
-
 import json
 import os
 import selectors

@@ -1,7 +1,5 @@
 """Who may join rank 0: whoever knows the run's secret, or, without one, whoever calls from a host of TF_CONFIG."""
 
-from __future__ import annotations
-
 import hmac
 import math
 import os

@@ -1,7 +1,5 @@
 """Reading a TF_CONFIG."""
 
-from __future__ import annotations
-
 import json
 import re
 from dataclasses import dataclass

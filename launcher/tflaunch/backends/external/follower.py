@@ -1,7 +1,5 @@
 """Every rank but 0: it joins the leader, passes messages between that and its own agent, and joins the next leader."""
 
-from __future__ import annotations
-
 import signal
 import socket
 import time

@@ -1,7 +1,5 @@
 """Where followers join: rank 0's own port, between attempts. Their connections stay up while TensorFlow has it."""
 
-from __future__ import annotations
-
 import hmac
 import json
 import os

@@ -1,7 +1,5 @@
 """Rank 0: the hosts of a supervisor whose other ranks come by themselves."""
 
-from __future__ import annotations
-
 import ipaddress
 import signal
 from functools import partial

@@ -1,7 +1,5 @@
 """Standard output, which is all that the system around a worker keeps of it."""
 
-from __future__ import annotations
-
 import json
 import sys
 from contextlib import suppress

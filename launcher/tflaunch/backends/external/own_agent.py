@@ -1,7 +1,5 @@
 """A rank's own agent. What runs on a machine is decided there: the leader only says when."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
 

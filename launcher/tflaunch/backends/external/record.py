@@ -1,7 +1,5 @@
 """What a replaced rank 0 must know beside the checkpoints. It lies in their folder, which outlives any machine."""
 
-from __future__ import annotations
-
 import errno
 import hashlib
 import json

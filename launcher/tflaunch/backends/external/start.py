@@ -1,7 +1,5 @@
 """From the command line to a leader or a follower."""
 
-from __future__ import annotations
-
 import math
 import os
 import signal

@@ -1,7 +1,5 @@
 """The supervisor as a batch job. When Slurm takes the nodes away, it checkpoints and goes back to the queue."""
 
-from __future__ import annotations
-
 import os
 import signal
 from contextlib import suppress

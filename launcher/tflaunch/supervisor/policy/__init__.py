@@ -1,7 +1,5 @@
 """Every decision about a run, as a pure function from a state and an input to a state and actions."""
 
-from __future__ import annotations
-
 from tflaunch.supervisor.policy import faults
 from tflaunch.supervisor.policy.state import Action, Input, State
 from tflaunch.supervisor.policy.workers import WorkerDecision

@@ -1,7 +1,5 @@
 """One decision of the policy, on a private copy of the state: the parts that all kinds of input share."""
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import replace
 from typing import Any, Literal

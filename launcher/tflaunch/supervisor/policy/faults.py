@@ -1,7 +1,5 @@
 """Putting what happened to a worker into words."""
 
-from __future__ import annotations
-
 import re
 import signal
 from functools import partial

@@ -4,8 +4,6 @@ In a hang the victims wait for their peers and the culprit does not. A heartbeat
 batches and changes of phase count as progress.
 """
 
-from __future__ import annotations
-
 from tflaunch.supervisor.policy.state import Rank, State
 
 MIN_TIMEOUT = 60.0

@@ -1,7 +1,5 @@
 """The policy's decisions about hosts: when one is lost, how long to wait for it, and when to take it back."""
 
-from __future__ import annotations
-
 from tflaunch import text
 from tflaunch.supervisor.policy import faults
 from tflaunch.supervisor.policy.decision import HOST_WAIT, JUDGING_TIME, Decision, arrange

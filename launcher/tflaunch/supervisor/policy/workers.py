@@ -1,7 +1,5 @@
 """The policy's decisions about workers: when all are done, which one is to blame, and when to stop them."""
 
-from __future__ import annotations
-
 import signal
 from dataclasses import replace
 

@@ -4,8 +4,6 @@ Each row is noted before it is written. Every worker formats the same rows and n
 the chief next knows them.
 """
 
-from __future__ import annotations
-
 import os
 import zlib
 from collections import Counter, defaultdict

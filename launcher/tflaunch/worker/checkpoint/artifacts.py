@@ -4,8 +4,6 @@ That makes a log show each epoch once, and gives the best model back to a host t
 wipes its output folder when it starts. A file is stored in chunks, so a growing log adds only its end.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress

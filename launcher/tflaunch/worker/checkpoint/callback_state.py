@@ -4,8 +4,6 @@ Only attributes that have changed since `on_train_begin` are saved. The others a
 or attempt, and a `restart` must take the user's edits to them.
 """
 
-from __future__ import annotations
-
 import types
 import zlib
 from collections import Counter

@@ -1,7 +1,5 @@
 """Finding the checkpoint that belongs to a call of `fit`. The chief looks, and hands it to the others."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import json

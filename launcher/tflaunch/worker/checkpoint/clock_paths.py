@@ -4,8 +4,6 @@ The first name wins. The others become links to it while the worker lives, so th
 own name, such as loading the best model, still works.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import shutil

@@ -3,8 +3,6 @@
 A `Packed` value and the indices in `Variables` refer to the checkpoint's arrays: see `core.packing`.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field, fields
 from typing import Any, Generic, NamedTuple, TypeVar
 

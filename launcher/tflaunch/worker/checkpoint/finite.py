@@ -4,8 +4,6 @@ What was finite, both at the start and in the last good checkpoint, may not stop
 compared by place, so that a list may grow or shift.
 """
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence

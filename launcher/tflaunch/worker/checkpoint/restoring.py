@@ -1,7 +1,5 @@
 """Putting a checkpoint's values back into the script's variables and objects."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from tflaunch.worker.core.generators import is_generator, set_generator_state

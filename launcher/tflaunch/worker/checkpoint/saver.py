@@ -1,7 +1,5 @@
 """When to checkpoint, and writing one in the background. Only the chief writes: all workers hold the same state."""
 
-from __future__ import annotations
-
 import threading
 import time
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Running some rows whole and cut, and telling a real difference from rounding."""
 
-from __future__ import annotations
-
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any

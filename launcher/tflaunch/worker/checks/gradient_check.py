@@ -4,8 +4,6 @@ Some mathematics cannot be cut by rows, and the workers would then agree on a wr
 again later, since a term that is zero at the start hides its fault.
 """
 
-from __future__ import annotations
-
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any

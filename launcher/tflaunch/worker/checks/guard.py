@@ -1,7 +1,5 @@
 """Checking, while training, that all workers cut from the same batches and hold the same weights."""
 
-from __future__ import annotations
-
 import os
 import zlib
 from typing import Any, NamedTuple

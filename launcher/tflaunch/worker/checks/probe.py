@@ -1,7 +1,5 @@
 """The worker's side of `tflaunch verify`: record each step, and end the script early."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress

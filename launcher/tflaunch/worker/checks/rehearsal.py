@@ -1,7 +1,5 @@
 """Running a step eagerly, to see what it leaves, without leaving a trace in variables or random state."""
 
-from __future__ import annotations
-
 import warnings
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """Taking back what a rehearsal does to variables and optimizers."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any

@@ -4,8 +4,6 @@ The strategy's own wrappers draw a new instance key for each call, which costs a
 follows from the size, and a token keeps the calls in program order, so a key is never in use twice at once.
 """
 
-from __future__ import annotations
-
 import functools
 import json
 from collections import Counter

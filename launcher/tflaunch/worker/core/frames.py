@@ -1,7 +1,5 @@
 """Telling the user's code from that of libraries, and finding who calls."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import os

@@ -1,7 +1,5 @@
 """Reading and setting the state of random generators."""
 
-from __future__ import annotations
-
 import random
 import sys
 from typing import Any

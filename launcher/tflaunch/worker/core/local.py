@@ -1,7 +1,5 @@
 """A value that holds in one thread, for the length of a `with`."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """Turning variables and plain Python values into a JSON tree and a list of arrays, and back. No pickles."""
 
-from __future__ import annotations
-
 import base64
 from collections import Counter, OrderedDict, defaultdict, deque
 from dataclasses import dataclass

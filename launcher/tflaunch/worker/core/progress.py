@@ -1,7 +1,5 @@
 """How far this worker has come and what it is doing. Nothing else counts steps, or knows whether a stop must wait."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """A worker's line to its agent: progress goes out, and requests to stop come in."""
 
-from __future__ import annotations
-
 import json
 import os
 import select

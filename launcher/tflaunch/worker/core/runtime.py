@@ -3,8 +3,6 @@
 `run` is the one global. It cannot be assigned to, and `begin` replaces it whole, with all that `per_run` has made.
 """
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """One seed for the run, so that every worker and every attempt shuffles and splits alike. A script's own seed wins."""
 
-from __future__ import annotations
-
 import hashlib
 import random
 import sys

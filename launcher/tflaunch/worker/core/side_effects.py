@@ -1,7 +1,5 @@
 """Letting several workers run a script that was written to have the disk to itself."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import shutil

@@ -4,8 +4,6 @@ Each source file is copied at its first import. Every worker and every automatic
 made during a run wait for `tflaunch restart`.
 """
 
-from __future__ import annotations
-
 import hashlib
 import importlib.util
 import linecache

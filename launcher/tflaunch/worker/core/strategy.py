@@ -1,7 +1,5 @@
 """The run's one MultiWorkerMirroredStrategy. It is built at the first op, after the script's own device settings."""
 
-from __future__ import annotations
-
 import json
 import os
 import socket

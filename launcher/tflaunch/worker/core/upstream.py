@@ -1,7 +1,5 @@
 """What the worker assumes of Keras and TensorFlow: their versions, and the private attributes of their objects."""
 
-from __future__ import annotations
-
 import re
 import sys
 from typing import Any, NoReturn

@@ -1,7 +1,5 @@
 """Making what a script hands us fit for a message. Nothing here raises, whatever the value."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Mapping

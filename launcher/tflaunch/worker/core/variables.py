@@ -1,7 +1,5 @@
 """Handling the variables of Keras and of TensorFlow alike, without starting a collective."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Stopping a run whose workers would train different things, as when each draws its own trial of a search."""
 
-from __future__ import annotations
-
 import weakref
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Describing one training call: its place, its settings, its starting weights and its data."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Mapping
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """Describing the data of a call without taking a batch from it: its arrays, its pipeline, and the files they name."""
 
-from __future__ import annotations
-
 import functools
 import glob
 import itertools

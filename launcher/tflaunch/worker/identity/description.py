@@ -4,8 +4,6 @@ What Keras knows as a configuration goes under `settings`. What the user's own c
 Those can be mere state, such as a counter or a log folder, so a difference in them proves less.
 """
 
-from __future__ import annotations
-
 import argparse
 import dis
 import enum

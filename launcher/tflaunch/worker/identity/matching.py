@@ -1,7 +1,5 @@
 """Deciding which checkpoint, if any, belongs to a call. In doubt none does: training again costs only time."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict

@@ -1,7 +1,5 @@
 """Where the script is: the lines that lead to a call, and the item that each loop around them has reached."""
 
-from __future__ import annotations
-
 import ast
 import functools
 import linecache

@@ -1,7 +1,5 @@
 """Loops that the script writes itself. They keep their own mathematics, and get supervision."""
 
-from __future__ import annotations
-
 import os
 import tempfile
 import threading

@@ -1,7 +1,5 @@
 """All that a `fit` needs to go on as if nothing had happened: following it, capturing it, and going back to it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """tf-keras: it runs under the strategy as it is, with a checkpoint at the end of an epoch."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import tensorflow as tf

@@ -3,8 +3,6 @@
 That is the only way that holds for every kind of input, and most kinds let whole epochs be passed over unread.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

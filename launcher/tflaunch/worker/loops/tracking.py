@@ -1,7 +1,5 @@
 """Checkpoints for loops that tflaunch does not run itself: behind `tflaunch.track`, and for tf-keras."""
 
-from __future__ import annotations
-
 from collections import deque
 from typing import Any
 

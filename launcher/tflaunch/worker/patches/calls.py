@@ -4,8 +4,6 @@ Only training and its validation are shared out. Every other call runs whole on 
 all results in order, and works when one rank alone makes it.
 """
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Reporting how a script ends before its last line: by an error in it or in a training thread, an exit or an exec."""
 
-from __future__ import annotations
-
 import sys
 import threading
 import traceback

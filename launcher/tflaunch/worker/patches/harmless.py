@@ -4,8 +4,6 @@ It goes by the file and not by the caller: whoever asks, and however the argumen
 all that it would destroy was made in this trial.
 """
 
-from __future__ import annotations
-
 import inspect
 import os
 from collections.abc import Iterator

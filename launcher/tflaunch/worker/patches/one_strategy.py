@@ -1,7 +1,5 @@
 """Giving the script the run's one strategy, whichever it asks for, and keeping Keras from seeing it."""
 
-from __future__ import annotations
-
 import os
 from typing import Any
 

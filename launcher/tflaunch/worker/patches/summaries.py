@@ -1,7 +1,5 @@
 """One TensorBoard log for the run: only the chief writes events, and its files go with the checkpoints."""
 
-from __future__ import annotations
-
 import glob
 import os
 import weakref

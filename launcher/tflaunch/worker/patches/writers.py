@@ -1,7 +1,5 @@
 """Having Keras write each of its files once, and keeping those of a fit with its checkpoints."""
 
-from __future__ import annotations
-
 import os
 from typing import Any
 

@@ -3,8 +3,6 @@
 Scripts set variables and devices on their first lines, so nothing here may import TensorFlow before they do.
 """
 
-from __future__ import annotations
-
 import faulthandler
 import os
 import signal

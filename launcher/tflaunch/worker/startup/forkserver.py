@@ -1,7 +1,5 @@
 """One per host: imports TensorFlow once, then forks a worker for each request and reports how it ends."""
 
-from __future__ import annotations
-
 import ctypes
 import json
 import os

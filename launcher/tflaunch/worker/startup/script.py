@@ -1,7 +1,5 @@
 """Running the script as `python SCRIPT` would, to the end of its threads and exit hooks."""
 
-from __future__ import annotations
-
 import atexit
 import builtins
 import os

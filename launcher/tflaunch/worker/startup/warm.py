@@ -1,7 +1,5 @@
 """Importing TensorFlow ahead of the script, and knowing where that would change what the script does."""
 
-from __future__ import annotations
-
 import ast
 import gc
 import importlib

@@ -1,7 +1,5 @@
 """Putting batches together, and sending them between workers."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Whether the data given to Keras is cut, each worker's own, or rebuilt so that each reads only its shard."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import tensorflow as tf

@@ -1,7 +1,5 @@
 """Reading a tf.data pipeline, to learn what can be relied on."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any

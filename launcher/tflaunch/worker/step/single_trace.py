@@ -4,8 +4,6 @@ TensorFlow repeats a trace in which variables were made. So the optimizer is bui
 variables outside the trace. It must be built first: an unbuilt one would leave its initial loss scale in the trace.
 """
 
-from __future__ import annotations
-
 import pickle
 from collections.abc import Callable
 from contextlib import nullcontext

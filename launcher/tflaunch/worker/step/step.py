@@ -1,7 +1,5 @@
 """Running a model's own `train_step` or `test_step` on this worker's rows."""
 
-from __future__ import annotations
-
 from dataclasses import asdict
 from functools import partial
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Giving BatchNormalization the moments of the whole batch."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import tensorflow as tf

@@ -3,8 +3,6 @@
 An op's own setting beats the dataset's options, so it is set on the ops.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import tensorflow as tf

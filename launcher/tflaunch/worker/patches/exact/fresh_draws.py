@@ -4,8 +4,6 @@ Under a global seed they repeat their sequence in every epoch. A script that set
 each, and the run's seed must not take that away. A script that seeds TensorFlow itself is left alone.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import tensorflow as tf

@@ -1,7 +1,5 @@
 """Joining the workers' gradients before the optimizer sees them, and in a custom step before the step does."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any

@@ -6,8 +6,6 @@ shared by the whole batch, as positions are, each worker holds a part of every s
 Neither shapes nor values tell the two apart, so `gradient_check.find_shared_lookups` tries the step out.
 """
 
-from __future__ import annotations
-
 import itertools
 from typing import Any
 

@@ -4,8 +4,6 @@ A sum is scaled up. A mean over unmasked steps or over sample weights needs the 
 batch itself, as Dice does, is computed on all workers' outputs.
 """
 
-from __future__ import annotations
-
 import inspect
 from typing import Any
 

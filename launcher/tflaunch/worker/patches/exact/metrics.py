@@ -4,8 +4,6 @@ Keras's metrics hold sums over rows, so what each worker added in a step is adde
 is known of other metrics, so they are given all workers' rows.
 """
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Any
 

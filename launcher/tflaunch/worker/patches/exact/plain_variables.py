@@ -3,8 +3,6 @@
 Metrics stay distributed for custom loops, which rely on that, until Keras's own loops or savers take them.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from tflaunch.worker.core import strategy

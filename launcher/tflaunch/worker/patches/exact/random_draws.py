@@ -3,8 +3,6 @@
 This sits on TensorFlow's own random ops, under every kind of dropout, noise and augmentation.
 """
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Any
 

@@ -3,8 +3,6 @@
 There is one table for each package. Nothing outside this registry sets an attribute of another's module or class.
 """
 
-from __future__ import annotations
-
 import os
 import random
 import sys

@@ -1,7 +1,5 @@
 """One change to another package, and how it is made."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import os
