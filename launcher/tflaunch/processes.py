@@ -1,11 +1,13 @@
-"""Signalling processes, and on Linux ending what workers leave behind, however it has detached itself."""
+"""Starting and signalling processes, and on Linux ending what workers leave behind, however it has detached itself."""
 
 import ctypes
 import os
 import signal
+import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -14,6 +16,12 @@ def adopt_orphans() -> None:
     """From now on, a descendant whose parent ends becomes this process's child."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def start(command: list[Any], **options: Any) -> subprocess.Popen[bytes]:
+    """Start a program in a session of its own, out of reach of the terminal and its Ctrl-C. By default it has no input."""
+    options.setdefault("stdin", subprocess.DEVNULL)
+    return subprocess.Popen(command, start_new_session=True, **options)
 
 
 def send(pid: int, number: int = signal.SIGKILL) -> bool:

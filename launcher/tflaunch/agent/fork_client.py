@@ -3,7 +3,6 @@
 import os
 import socket
 import struct
-import subprocess
 from pathlib import Path
 
 import tflaunch
@@ -39,17 +38,11 @@ class ForkClient:
         self._socket, theirs = socket.socketpair()
         read_fd, their_fd = os.pipe()
         fds = [theirs.fileno(), their_fd, lock]
+        command = [host.python, str(BOOT), "tflaunch.worker.startup.forkserver", *map(str, fds)]
+        env = worker_environment(host.env, config["seed"], config["raw"])
         with theirs:
             try:
-                self.process = subprocess.Popen(
-                    [host.python, str(BOOT), "tflaunch.worker.startup.forkserver", *map(str, fds)],
-                    stdin=subprocess.DEVNULL,
-                    stdout=2,
-                    cwd=host.project,
-                    env=worker_environment(host.env, config["seed"], config["raw"]),
-                    pass_fds=fds,
-                    start_new_session=True,
-                )
+                self.process = processes.start(command, stdout=2, cwd=host.project, env=env, pass_fds=fds)
             finally:
                 os.close(their_fd)
         self._replies: Channel[ForkRequest] = Channel(poller, read_fd, os.dup(read_fd), hear, on_close)

@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -62,7 +63,8 @@ class WorkerPool:
         attempt, server = order["attempt"], self.server or self.start_server()
         self.paths.scratch(attempt).mkdir(exist_ok=True)
         self.attempt, self.oom_kills = attempt, machine.oom_kills()
-        self.reservation.hand_over()
+        if sys.platform != "linux":  # only Linux lets a second socket bind the same address
+            self.reservation.release()
         for request, port in zip(order["workers"], self.reservation.ports, strict=True):
             rank = request["rank"]
             log, stack = self.paths.worker_log(attempt, rank), self.paths.worker_stack(attempt, rank)
@@ -217,7 +219,7 @@ class WorkerPool:
             self._send_last(worker, {**exited, "tail": tail})
         self._finish_clearing()
 
-    def sample(self, now: float) -> list[messages.BeatRow]:
+    def sample(self, now: float) -> list[reports.BeatRow]:
         for worker in self.alive():
             worker.sample(now)
             if worker.is_frozen(now) and not worker.frozen_reported:

@@ -2,7 +2,6 @@
 
 import errno
 import socket
-import sys
 from contextlib import suppress
 
 
@@ -12,10 +11,6 @@ class Reservation:
     def __init__(self, count: int, span: tuple[int, int] | None) -> None:
         self._sockets = _bind_within(count, *span) if span else [_bind(0) for _ in range(count)]
         self.ports: list[int] = [held.getsockname()[1] for held in self._sockets]
-
-    def hand_over(self) -> None:
-        if sys.platform != "linux":  # only Linux lets a second socket bind the same address
-            self.release()
 
     def release(self) -> None:
         for held in self._sockets:

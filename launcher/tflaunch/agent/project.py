@@ -3,12 +3,12 @@
 import hashlib
 import json
 import os
-import signal
 import socket
 import subprocess
 from contextlib import suppress
 from pathlib import Path
 
+from tflaunch import processes
 from tflaunch.store import transfer
 from tflaunch.store.files import read_end, try_lock, write_atomically
 from tflaunch.store.paths import RunPaths
@@ -33,7 +33,7 @@ class ProjectCopy:
 
     def unlock(self) -> None:
         if self._setup and self._setup.poll() is None:
-            os.killpg(self._setup.pid, signal.SIGKILL)
+            processes.send(-self._setup.pid)
         if self._lock is not None:
             with suppress(OSError):
                 write_atomically(self._state / "index.json", json.dumps(self._index).encode())
@@ -91,15 +91,7 @@ class ProjectCopy:
         script, log = self._state / "setup.sh", self._state / "setup.log"
         write_atomically(script, command.encode())
         with open(log, "wb") as output:
-            self._setup = subprocess.Popen(
-                ["sh", "-e", script],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                cwd=self.folder,
-                env=env,
-                start_new_session=True,
-            )
+            self._setup = processes.start(["sh", "-e", script], stdout=output, stderr=output, cwd=self.folder, env=env)
         if self._setup.wait():
             return read_end(log, 3000).strip() or f"exit code {self._setup.returncode}"
         write_atomically(*self._setup_mark(command))

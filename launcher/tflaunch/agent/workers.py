@@ -9,7 +9,8 @@ from tflaunch import processes
 from tflaunch.agent import usage
 from tflaunch.store.files import read_end
 from tflaunch.wire.channel import Channel
-from tflaunch.wire.messages import BeatRow, OfWorker, WorkerOrder
+from tflaunch.wire.messages import OfWorker, WorkerOrder
+from tflaunch.wire.reports import BeatRow
 
 SAMPLE_INTERVAL = 0.5
 FROZEN_TIME = 2.0

@@ -1,14 +1,13 @@
 """Becoming a run's supervisor: taking its lock, beginning its journal, and detaching from the terminal."""
 
 import os
-import subprocess
 import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from tflaunch import __version__
+from tflaunch import __version__, processes
 from tflaunch.config.run import RunConfig
 from tflaunch.errors import UsageError
 from tflaunch.store import journal
@@ -40,16 +39,9 @@ def supervisor_lock(paths: RunPaths, patience: float = LOCK_TIME) -> Iterator[in
 
 def detach(paths: RunPaths, lock: int, module: str, options: list[str]) -> None:
     """Start `python -m module` as the supervisor. It inherits the lock, so the run is never seen without an owner."""
+    command = [sys.executable, "-m", module, str(paths.root), *options]
     with open(paths.supervisor_log, "ab") as log:
-        process = subprocess.Popen(
-            [sys.executable, "-m", module, str(paths.root), *options],
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            cwd="/",
-            pass_fds=[lock],
-            start_new_session=True,
-        )
+        process = processes.start(command, stdout=log, stderr=log, cwd="/", pass_fds=[lock])
     reader = journal.JournalReader(paths)
     while reader.summary.supervisor_pid != process.pid and process.poll() is None:
         time.sleep(0.01)

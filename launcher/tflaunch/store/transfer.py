@@ -17,15 +17,11 @@ _CHUNKS_PER_ROUND = 16
 class Outbox(Generic[Sent]):
     def __init__(self, channel: Channel[Sent], on_add: Callable[[], None] = lambda: None) -> None:
         self._channel, self._on_add = channel, on_add
-        self._streams: deque[Iterator[Sent]] = deque()
+        self.streams: deque[Iterator[Sent]] = deque()
 
     def add(self, messages: Iterable[Sent]) -> None:
-        self._streams.append(iter(messages))
+        self.streams.append(iter(messages))
         self._on_add()
-
-    @property
-    def is_empty(self) -> bool:
-        return not self._streams
 
     @property
     def has_room(self) -> bool:
@@ -34,10 +30,10 @@ class Outbox(Generic[Sent]):
     def pump(self) -> bool:
         """Whether more could be sent at once."""
         for _ in range(_CHUNKS_PER_ROUND):
-            if not self._streams or not self.has_room:
+            if not self.streams or not self.has_room:
                 return False
-            if (message := next(self._streams[0], None)) is None:
-                self._streams.popleft()
+            if (message := next(self.streams[0], None)) is None:
+                self.streams.popleft()
             else:
                 self._channel.send(message)
         return True

@@ -56,7 +56,7 @@ class Context:
         more = False
         for connection in list(self.sending):
             more |= connection.outbox.pump()
-            if connection.outbox.is_empty:
+            if not connection.outbox.streams:
                 self.sending.discard(connection)
         return more
 

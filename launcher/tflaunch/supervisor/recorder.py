@@ -6,8 +6,8 @@ from typing import Any
 
 from tflaunch import text
 from tflaunch.store.journal import JournalWriter
-from tflaunch.wire.events import ChiefRow, Event, WorkerRow
-from tflaunch.wire.messages import BeatRow
+from tflaunch.wire.events import Event
+from tflaunch.wire.reports import BeatRow, ChiefRow, WorkerRow
 
 PROGRESS_INTERVAL = 0.25
 

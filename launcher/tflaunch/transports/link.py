@@ -45,13 +45,9 @@ class Link:
         with open(log, "ab") as stderr:
             self._log_start = stderr.tell()
             # Without a terminal or an askpass program, not even the ssh of a jump host can prompt.
-            self._process = subprocess.Popen(
-                route.command,
-                stdin=their_stdin,
-                stdout=their_stdout,
-                stderr=stderr,
-                env={**os.environ, "SSH_ASKPASS_REQUIRE": "never"} if route.script else None,
-                start_new_session=True,
+            env = {**os.environ, "SSH_ASKPASS_REQUIRE": "never"} if route.script else None
+            self._process = processes.start(
+                route.command, stdin=their_stdin, stdout=their_stdout, stderr=stderr, env=env
             )
         os.close(their_stdin)
         os.close(their_stdout)

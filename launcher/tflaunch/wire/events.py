@@ -85,32 +85,11 @@ class Worker(_Stamped):
     pid: NotRequired[int | None]
 
 
-class WorkerRow(TypedDict, total=False):
-    """One worker's figures, which `store.summary.Worker` explains. It always has `rank`."""
-
-    rank: int
-    step: int
-    step_time: float | None
-    wait_time: float | None
-    wait_share: float | None
-    cpu: float | None
-    memory: int | None
-
-
-class ChiefRow(reports.Plan, total=False):
-    """The figures of the whole run, which are the chief's."""
-
-    step: int
-    samples: int
-    training_time: float
-    metrics: reports.Metrics
-
-
-class Progress(_Stamped, ChiefRow):
+class Progress(_Stamped, reports.ChiefRow):
     """A sample of the workers that have reported."""
 
     type: Literal["progress"]
-    workers: list[WorkerRow]
+    workers: list[reports.WorkerRow]
 
 
 class Failure(_Stamped):

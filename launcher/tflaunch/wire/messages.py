@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
-from tflaunch.wire import events, reports
+from tflaunch.wire import reports
 
 if TYPE_CHECKING:
     from typing_extensions import NotRequired
@@ -131,16 +131,7 @@ class ProjectListing(TypedDict):
     files: dict[str, list[int]]
 
 
-class _RemoteSetup(TypedDict, total=False):
-    """For a host that shares no files with the supervisor."""
-
-    workdir: str
-    setup: str | None
-    folder: str  # the name of the run's folder there
-    shipment: ProjectListing
-
-
-class ConfigureOrder(_RemoteSetup):
+class ConfigureOrder(TypedDict):
     """The run's folders, interpreter and environment. Answered by `HostReady`."""
 
     type: Literal["configure"]
@@ -160,6 +151,11 @@ class ConfigureOrder(_RemoteSetup):
     scheduled: bool  # whether a SIGTERM comes from a scheduler
     patient: bool  # whether to bear the supervisor's silence
     cores: int | None
+    # For a host that shares no files with the supervisor:
+    workdir: NotRequired[str]
+    setup: NotRequired[str | None]
+    folder: NotRequired[str]  # the name of the run's folder there
+    shipment: NotRequired[ProjectListing]
 
 
 class ReserveOrder(OfAttempt):
@@ -310,23 +306,11 @@ class BareNews(TypedDict):
     type: Literal["collected", "terminated"]
 
 
-class BeatRow(events.WorkerRow, events.ChiefRow, total=False):
-    """What a worker's latest `reports.Progress` said, with its CPU and memory."""
-
-    attempt: int
-    active: bool  # whether it has used the CPU, the disk or the network of late
-    begun: bool
-    ticks: int
-    phase: reports.Phase
-    waiting: str | None
-    waited: float
-
-
 class Beat(TypedDict):
     """Proof of life."""
 
     type: Literal["beat"]
-    workers: list[BeatRow]
+    workers: list[reports.BeatRow]
 
 
 class LogChunk(OfWorker):

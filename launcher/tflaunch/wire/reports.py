@@ -30,20 +30,39 @@ class Plan(TypedDict, total=False):
     total_steps: int | None
 
 
-class Progress(Plan):
-    type: Literal["progress"]
-    begun: bool
+class ChiefRow(Plan, total=False):
+    """The figures of the whole run, which are the chief's."""
+
     step: int
+    samples: int
+    training_time: float
+    metrics: Metrics
+
+
+class WorkerRow(TypedDict, total=False):
+    """One worker's figures, which `store.summary.Worker` explains. The agent adds the rank, the CPU and the memory."""
+
+    rank: int
+    step: int
+    step_time: float | None
+    wait_time: float | None
+    wait_share: float | None
+    cpu: float | None
+    memory: int | None
+
+
+class BeatRow(WorkerRow, ChiefRow, total=False):
+    begun: bool
     ticks: int  # counts every sign of life
     phase: Phase
     waiting: str | None  # for what
     waited: float
-    step_time: float | None
-    wait_time: float | None
-    wait_share: float | None
-    samples: int
-    training_time: float
-    metrics: Metrics
+    attempt: int  # added by the agent, like the next
+    active: bool  # whether it has used the CPU, the disk or the network of late
+
+
+class Progress(BeatRow):
+    type: Literal["progress"]
 
 
 class Done(Stamped):

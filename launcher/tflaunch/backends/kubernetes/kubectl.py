@@ -10,6 +10,7 @@ import subprocess
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tflaunch import processes
 from tflaunch.errors import UsageError
 
 TIMEOUT = 30.0
@@ -50,14 +51,9 @@ class Kubectl:
         # --request-timeout is left out, because with it kubectl ignores a pod's own credentials.
         where = [f"--{key}={value}" for key in ("context", "namespace") if (value := getattr(self, key))]
         program = self.program if os.path.exists(self.program) else "kubectl"
+        env = {**os.environ, "KUBECONFIG": self.kubeconfig}
         try:
-            return subprocess.Popen(
-                [program, *where, *args],
-                stdout=subprocess.PIPE,
-                env={**os.environ, "KUBECONFIG": self.kubeconfig},
-                start_new_session=True,  # Ctrl-C must not cut a request in half
-                **options,
-            )
+            return processes.start([program, *where, *args], stdout=subprocess.PIPE, env=env, **options)
         except OSError as error:
             raise KubectlError(f"cannot run {self.program}: {error.strerror}") from None
 

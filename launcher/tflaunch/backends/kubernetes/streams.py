@@ -98,7 +98,7 @@ class Streams:
         output = self._output_of(self._cursors[pod.uid])
         options = [f"--container={CONTAINER}", "--timestamps", *output.since, *["--follow"] * follows]
         with suppress(KubectlError):  # the next poll fails in the same way, and tells of it
-            process = self._kubectl.start("logs", pod.name, *options, stdin=subprocess.DEVNULL)
+            process = self._kubectl.start("logs", pod.name, *options)
             self._open[pod.rank] = _Stream(process, output, pod.uid, follows, pod.ended, output.cursor.place)
 
     def pump(self, timeout: float) -> bool:

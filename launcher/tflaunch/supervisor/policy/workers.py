@@ -8,8 +8,8 @@ from tflaunch.supervisor.policy import faults, hangs
 from tflaunch.supervisor.policy.decision import JUDGING_TIME
 from tflaunch.supervisor.policy.hosts import HostDecision
 from tflaunch.supervisor.policy.state import Fault, Rank, Send
-from tflaunch.wire.messages import BeatRow, WorkerExited, is_peer_error
-from tflaunch.wire.reports import Stopped
+from tflaunch.wire.messages import WorkerExited, is_peer_error
+from tflaunch.wire.reports import BeatRow, Stopped
 
 ABANDONED_TIME = 2.0  # of waiting for a worker whose script has returned
 EXIT_GRACE = 20.0  # for an idle interpreter to shut down, after its threads and exit hooks

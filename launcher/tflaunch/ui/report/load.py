@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from tflaunch.ui.report.series import Series
-from tflaunch.wire.events import WorkerRow
+from tflaunch.wire.reports import WorkerRow
 
 OWN_CURVES = 8  # a larger run gets curves of the mean and the highest
 STRAGGLER_RATIO = 1.25

@@ -8,7 +8,10 @@ import os
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
+
+import wrapt
 
 from tflaunch.store.files import append_record, read_records
 from tflaunch.worker.core.runtime import per_run, run
@@ -17,19 +20,17 @@ from tflaunch.worker.core.runtime import per_run, run
 _rows = per_run(lambda: defaultdict[str, list[int]](list))
 
 
-class NotingFile:
+class NotingFile(wrapt.ObjectProxy):
     """Stands in for the logger's open file."""
 
     def __init__(self, file: Any, path: str, fit: int) -> None:
-        self._file, self._path, self._fit = file, path, fit
+        super().__init__(file)
+        self._self_note = partial(_note, path, fit)
         _rows().setdefault(path, [])
 
     def write(self, text: str) -> Any:
-        _note(self._path, self._fit, map(zlib.crc32, text.encode(self._file.encoding).splitlines(keepends=True)))
-        return self._file.write(text)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._file, name)
+        self._self_note(map(zlib.crc32, text.encode(self.encoding).splitlines(keepends=True)))
+        return self.__wrapped__.write(text)
 
 
 def _note(path: str, fit: int | None, rows: Iterable[int]) -> None:

@@ -21,20 +21,23 @@ SEND_TIME = 5.0
 _sender: threading.Thread | None = None
 _numbers = itertools.count()  # a script may close its task and begin another
 _continued: str | None = None
-_current: StandIn | None = None
+_current: list[StandIn] = []  # at most one
 
 
 class StandIn:
     """Takes every report and keeps none."""
 
     _HAND_BACK = ("connect", "connect_configuration", "connect_label_enumeration")
+    _GIVEN = ("mutable", "configuration", "enumeration")
     _READS = ("get_parameter", "get_configuration", "get_model_config", "get_labels_enum", "artifacts", "models")
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
         if name in self._HAND_BACK:
-            return lambda *args, **kwargs: args[0] if args else _connected(kwargs)
+            return lambda *args, **kwargs: (
+                args[0] if args else next(kwargs[key] for key in self._GIVEN if key in kwargs)
+            )
         if name.startswith(self._READS):
             run.refuse(
                 f"only the chief has a ClearML task, so `{name}` has no answer on the other workers, or under `verify`. "
@@ -49,33 +52,23 @@ class StandIn:
         return "no-task"
 
 
-def _connected(kwargs: dict[str, Any]) -> Any:
-    return next(kwargs[key] for key in ("mutable", "configuration", "enumeration") if key in kwargs)
-
-
 def role() -> Literal["reports", "pretends"] | None:
     """None under ClearML's own agent, which has made the one task. All workers must read their parameters from that."""
     return None if running_remotely() else "reports" if run.is_chief and not run.is_verifying else "pretends"
 
 
 def stand_in(*args: Any, **kwargs: Any) -> StandIn:
-    global _current
-    # `Task.init` seeds Python, NumPy and TensorFlow, and the workers must go on drawing alike.
-    if _current is None and (seed := clearml.Task._random_seed) is not None:
-        make_deterministic(seed)
-    if _current is None:
-        _current = StandIn()
-        vars(_current)["close"] = _close_stand_in
-    return _current
+    if not _current:
+        # `Task.init` seeds Python, NumPy and TensorFlow, and the workers must go on drawing alike.
+        if (seed := clearml.Task._random_seed) is not None:
+            make_deterministic(seed)
+        _current.append(StandIn())
+        vars(_current[0])["close"] = _current.clear
+    return _current[0]
 
 
 def current_stand_in() -> StandIn | None:
-    return _current
-
-
-def _close_stand_in() -> None:
-    global _current
-    _current = None
+    return _current[0] if _current else None
 
 
 def init(original: Any, *args: Any, **kwargs: Any) -> Any:

@@ -107,8 +107,10 @@ class Cut:
 
     @classmethod
     def evenly(cls, rows: Any, plan: CutPlan, *, same_batch: bool = True) -> Cut:
-        if plan.uncut:
-            return cls._uncut(rows, plan)
+        if plan.uncut:  # all run every row, and only the chief's count. So they agree where rounding differs too.
+            cut = cls(rows, 0 * rows, rows * int(run.is_chief), plan, same_batch=True)
+            cut.size, cut.weight, cut.inverse = rows, tf.constant(float(run.is_chief)), tf.constant(1.0)
+            return cut
         each, extra = rows // run.world, rows % run.world
         if isinstance(rows, int):
             start, count = run.rank * each + min(run.rank, extra), each + (run.rank < extra)
@@ -118,13 +120,6 @@ class Cut:
 
     def begin_step(self, model: Any, *, is_stock: bool, defers_updates: bool) -> None:
         self.model, self.is_stock, self.updates = model, is_stock, [] if defers_updates else None
-
-    @classmethod
-    def _uncut(cls, rows: Any, plan: CutPlan) -> Cut:
-        """A cut in which all run every row, and only the chief's count. So they agree where rounding differs too."""
-        cut = cls(rows, 0 * rows, rows * int(run.is_chief), plan, same_batch=True)
-        cut.size, cut.weight, cut.inverse = rows, tf.constant(float(run.is_chief)), tf.constant(1.0)
-        return cut
 
     @property
     def at_top_level(self) -> bool:

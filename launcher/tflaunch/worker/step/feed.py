@@ -14,6 +14,7 @@ from typing import Any
 
 import optree
 import tensorflow as tf
+import wrapt
 
 from tflaunch.worker.core import collectives
 from tflaunch.worker.core.runtime import run
@@ -99,16 +100,8 @@ class Source:
         return Feed(self)
 
 
-class _Unsized:
-    """A data adapter that does not tell its length."""
-
-    num_batches = None
-
-    def __init__(self, adapter: Any) -> None:
-        self._adapter = adapter
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._adapter, name)
+class _Unsized(wrapt.ObjectProxy):
+    num_batches = None  # of a data adapter
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Whether the data given to Keras is cut, each worker's own, or rebuilt so that each reads only its shard."""
 
+import os
 from typing import Any
 
 import tensorflow as tf
@@ -68,16 +69,13 @@ def _shard_source(source: Any) -> Any:
     if arguments := getattr(source, "_tflaunch_reader", None):
         files = arguments["filenames"]
         if not isinstance(files, tf.data.Dataset):
-            files = tf.data.Dataset.from_tensor_slices(tf.reshape(tf.nest.map_structure(_as_name, files), [-1]))
+            names = tf.nest.map_structure(lambda one: os.fspath(one) if isinstance(one, os.PathLike) else one, files)
+            files = tf.data.Dataset.from_tensor_slices(tf.reshape(names, [-1]))
         if not 0 <= files.cardinality() < run.world:
             return type(source)(**{**arguments, "filenames": files.shard(run.world, run.rank)})
     if pipelines.kind(source) not in ("TensorSlice", "Range", "Zip"):
         run.notice(f"--input shard: each worker still reads all that comes before the {pipelines.kind(source)} step")
     return source.shard(run.world, run.rank)
-
-
-def _as_name(path: Any) -> Any:
-    return path.__fspath__() if hasattr(path, "__fspath__") else path
 
 
 def _rebuild(dataset: Any, steps: list[tuple[str, dict[str, Any]]]) -> Any:
