@@ -70,6 +70,17 @@ def test_an_earlier_attempts_checkpoint_counts_and_its_workers_do_not(tmp_path):
     assert (summary.workers[0].pid, summary.notices, hosts.closed_with.state) == (2, ["it is ***"], "succeeded")
 
 
+def beat(attempt, step):
+    return {"type": "beat", "workers": [{"attempt": attempt, "rank": 0, "begun": True, "active": True, "step": step}]}
+
+
+def test_only_a_new_attempt_takes_the_step_back_behind_a_checkpoint(tmp_path):
+    stale = [{"type": "checkpoint", "step": 8}, beat(0, 7)]
+    assert supervise(tmp_path / "one", ScriptedHost([[*stale, *FINISHES]], foreign=False)).step == 8
+    attempts = [[*stale, {"type": "exited", "rank": 0, "code": -9}], [beat(1, 2), *FINISHES]]
+    assert supervise(tmp_path / "two", ScriptedHost(attempts, foreign=False)).step == 2
+
+
 @pytest.mark.parametrize("message", [{"type": "exited", "rank": 0}, {"type": "checkpoint"}, {"type": "unheard of"}])
 def test_a_malformed_message_loses_a_foreign_host_and_is_a_bug_in_our_own_agent(tmp_path, message):
     summary = supervise(tmp_path / "foreign", ScriptedHost([[message], FINISHES], foreign=True))

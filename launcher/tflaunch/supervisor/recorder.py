@@ -26,6 +26,7 @@ class Recorder:
         self._chief: ChiefRow = {}
         self._begun: set[int] = set()
         self._due = 0.0
+        self._saved_step = 0  # since the last start or resume
 
     def take_charge(self, *, fresh: bool) -> bool:
         """Record this process as the supervisor. Returns whether the last one was cut off during an attempt."""
@@ -46,11 +47,16 @@ class Recorder:
         for key in masked.keys() & {"message", "detail"}:
             masked[key] = text.mask(masked[key], self._secrets)
         self.journal.append(masked)
+        if event["type"] in ("attempt", "resumed"):
+            self._saved_step = 0
+        elif event["type"] == "checkpoint" and event.get("attempt") == self.journal.summary.attempt:
+            self._saved_step = event["step"]
 
     def note_progress(self, row: BeatRow) -> None:
         rank, summary = row["rank"], self.journal.summary
         self._rows[rank] = _part(row, WorkerRow)
-        if rank == 0 and row.get("step"):
+        # A sample can be older than the last checkpoint, and the chief may be killed before it gives another.
+        if rank == 0 and row.get("step", 0) >= max(1, self._saved_step):
             self._chief = _part(row, ChiefRow)
         if row["begun"] and rank not in self._begun:
             self._begun.add(rank)
