@@ -41,3 +41,27 @@ def test_a_frozen_worker_does_not_count_as_waiting(tmp_path, frozen):
     assert worker.row()["waiting"] == "peers"
     worker.sample(time.monotonic())
     assert worker.row()["waiting"] is None
+
+
+@pytest.mark.parametrize("ends", ["parent", "child"])
+def test_a_process_may_end_while_its_children_are_listed(monkeypatch, ends):
+    script = "sleep 999 & echo $!; wait; echo gone; exec sleep 999"
+    with subprocess.Popen(["sh", "-c", script], stdout=subprocess.PIPE, start_new_session=True) as parent:
+        child, scandir = int(parent.stdout.readline()), os.scandir
+
+        def end_first(folder):
+            if ends == "parent" and str(folder) == f"/proc/{parent.pid}/task":
+                parent.kill()
+                parent.wait()
+            elif str(folder) == f"/proc/{child}/task":
+                os.kill(child, signal.SIGKILL)
+                parent.stdout.readline()
+            return scandir(folder)
+
+        try:
+            assert usage.descendants(parent.pid) == [child]
+            monkeypatch.setattr(os, "scandir", end_first)
+            assert usage.descendants(parent.pid) == ([] if ends == "parent" else [child])
+            assert usage.sample(parent.pid if ends == "parent" else child) is None
+        finally:
+            os.killpg(parent.pid, signal.SIGKILL)

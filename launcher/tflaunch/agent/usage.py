@@ -1,5 +1,6 @@
 """Sampling a process with the standard library, which is all that a remote agent has."""
 
+import glob
 import os
 import subprocess
 import sys
@@ -47,8 +48,8 @@ def _io_bytes(pid: int) -> int:
 
 def descendants(pid: int) -> list[int]:
     found: list[int] = []
-    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+    for listing in glob.glob(f"/proc/{pid}/task/*/children"):  # `Path.glob` raises if the process ends meanwhile
         with suppress(OSError):
-            for child in map(int, listing.read_text().split()):
+            for child in map(int, Path(listing).read_text().split()):
                 found += [child, *descendants(child)]
     return found

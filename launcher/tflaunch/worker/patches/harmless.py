@@ -50,7 +50,8 @@ def _may_go(paths: list[Path]) -> bool:
 
 
 def _change_times(path: Path) -> Iterator[float]:
-    for inner in [path, *(path.rglob("*") if path.is_dir() and not path.is_symlink() else ())]:
+    tree = () if path.is_symlink() else os.walk(path)  # `Path.rglob` raises if another worker clears a folder meanwhile
+    for inner in [path, *(Path(folder, name) for folder, names, files in tree for name in names + files)]:
         with suppress(FileNotFoundError):
             yield inner.lstat().st_ctime
 
