@@ -1,18 +1,26 @@
 """Training on real sshd hosts with private disks and a Python that has only TensorFlow."""
 
+import fnmatch
 import json
+import os
 import sys
+from pathlib import Path
 
 import pytest
 
 from lab import largest_gap, thorough, until
 
 
+def files_below(disk, pattern):
+    """For a disk in use, where `Path.glob` would raise if a folder were renamed or removed meanwhile."""
+    return [Path(folder, name) for folder, _, names in os.walk(disk) for name in fnmatch.filter(names, pattern)]
+
+
 def start(lab, hosts, *names, options=("--checkpoint-every", "3steps"), hold=55, **more):
     """The run waits in mid-epoch, in its first attempt, and has by then saved its best model."""
     lab.write("cluster.yaml", json.dumps(hosts.spec(*names, **more)))
     watcher = lab.start("up", *options, lab.copy("trainer.py"), f"0:*:{hold}:hold")
-    until(lambda: list(hosts.disk("h2").glob("**/holding-0")) or watcher.poll() is not None)
+    until(lambda: files_below(hosts.disk("h2"), "holding-0") or watcher.poll() is not None)
     return watcher
 
 
@@ -59,8 +67,13 @@ def test_an_outage_of_the_controller_costs_no_step_and_no_restart(lab, hosts, un
     watcher = start(lab, hosts, "h1", "h2", options=("--checkpoint-every", "1h", "--max-restarts", 0))
     hosts.ip("c", "addr del 198.18.0.1/24 dev hub")
     assert "all hosts were lost at once" in lab.wait_for("failure")["message"]
-    until(lambda: sum("asked to stop" in log.read_text() for log in hosts.folder.glob("disk-*/**/agent-*.log")) == 2)
-    for marker in hosts.folder.glob("disk-*/**/holding-0"):
+    disks = [hosts.disk("h1"), hosts.disk("h2")]
+    until(
+        lambda: all(
+            any("asked to stop" in log.read_text() for log in files_below(disk, "agent-*.log")) for disk in disks
+        )
+    )
+    for marker in (found for disk in disks for found in files_below(disk, "holding-0")):
         marker.with_name("go").touch()
     until(lambda: not hosts.strays("h1") and not hosts.strays("h2"))
     hosts.ip("c", "addr add 198.18.0.1/24 dev hub")
