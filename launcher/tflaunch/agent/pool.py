@@ -191,7 +191,7 @@ class WorkerPool:
                 worker.was_asked = True
             case "import_env":
                 self.import_env, self.server_is_stale = report["env"], True
-            case "done" | "stopped" | "error":
+            case "done" | "stopped" | "error" | "again":
                 self._send_last(worker, report)
             case _:
                 self.send(report)

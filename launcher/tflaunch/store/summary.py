@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from tflaunch.wire import events
+from tflaunch.store.checkpoints import Position
+from tflaunch.wire import events, reports
 
 ENDED = ("succeeded", "failed", "stopped")
 EXIT_CODES = {"succeeded": 0, "failed": 1, "stopped": 130}
 LOSS_POINTS = 120
 MAX_NOTICES = 50
-_PRIVATE = ("launched", "attempt_pace", "losses", "loss_stride", "loss_count", "epoch_step")
+MAX_MARKS = 8
+_PRIVATE = {"launched", "attempt_pace", "losses", "loss_stride", "loss_count", "epoch_step"}
+_PRIVATE |= {"plans", "void_fits", "marks"}
 
 
 @dataclass
@@ -37,6 +41,16 @@ class Failure:
     message: str
     detail: str = ""  # the culprit's traceback or stack
     time: float = 0.0
+
+
+@dataclass
+class Mark:
+    """The last checkpoint of a training call, to which the figures go back if the next call is void."""
+
+    fit: int
+    step: int
+    time: float
+    loss_count: int
 
 
 @dataclass
@@ -75,6 +89,10 @@ class Summary:
     notices: list[str] = field(default_factory=list)
     files: list[str] = field(default_factory=list)  # what Keras wrote for the script
     trackers: dict[str, str] = field(default_factory=dict)  # the ids of the run's ClearML tasks
+    sharing: list[reports.Shared] = field(default_factory=list)
+    plans: dict[str, dict[str, Any]] = field(default_factory=dict)  # see `WorkerSettings`, as for the next
+    void_fits: list[int] = field(default_factory=list)
+    marks: list[Mark] = field(default_factory=list)  # of the latest calls, in their order
     workers: list[Worker] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
 
@@ -91,6 +109,7 @@ class Summary:
         summary = cls(**data)
         summary.workers = [Worker(**worker) for worker in data["workers"]]
         summary.failures = [Failure(**failure) for failure in data["failures"]]
+        summary.marks = [Mark(**mark) for mark in data.get("marks", [])]
         return summary
 
     def public(self) -> dict[str, Any]:
@@ -130,8 +149,7 @@ class Summary:
             case "epoch":
                 self.metrics, self.epoch_step = dict(event["metrics"]), event.get("step", -1)
             case "checkpoint":
-                self.checkpoint_step, self.checkpoint_time = event["step"], event["time"]
-                self.step = max(self.step, event["step"])
+                self._note_checkpoint(event)
             case "resumed":
                 self.resumed_from = self.step = event["step"]
                 self.epoch_step = -1
@@ -141,6 +159,12 @@ class Summary:
                 self.files = [*(path for path in self.files if path != event["path"]), event["path"]][-MAX_NOTICES:]
             case "tracker":
                 self.trackers[event["name"]] = event["id"]
+            case "sharing":
+                self._note_sharing(event)
+            case "again":
+                self.plans[event["key"]] = event["plan"]
+                if event["void_fit"] is not None:
+                    self._void(event["void_fit"])
             case "failure":
                 rank, said = event["rank"], (event["kind"], event["message"], event["detail"])
                 self.failures.append(Failure(event["attempt"], rank, event["host"], *said, event["time"]))
@@ -157,6 +181,33 @@ class Summary:
             self.step, self.losses, self.loss_stride, self.loss_count = 0, [], 1, 0
             self.metrics, self.checkpoint_step, self.checkpoint_time = {}, None, None
             self.samples, self.training_time, self.samples_per_second, self.trackers = 0, 0.0, None, {}
+            self.sharing, self.plans, self.void_fits, self.marks = [], {}, [], []
+
+    def _note_checkpoint(self, event: reports.Checkpoint) -> None:
+        if position := Position.parse(event.get("name", "")):
+            if position.fit in self.void_fits:  # it was being written when its call was found void
+                return
+            mark = Mark(position.fit, event["step"], event["time"], self.loss_count)
+            self.marks = [*(earlier for earlier in self.marks if earlier.fit < mark.fit), mark][-MAX_MARKS:]
+        self.checkpoint_step, self.checkpoint_time = event["step"], event["time"]
+        self.step = max(self.step, event["step"])
+
+    def _note_sharing(self, event: reports.Sharing) -> None:
+        known = {(one["site"], one["what"]): one for one in self.sharing}
+        site, what = event["site"], event["what"]
+        known[site, what] = {"site": site, "what": what, "way": event["way"], "cause": event["cause"]}
+        self.sharing = list(known.values())[-MAX_NOTICES:]
+
+    def _void(self, fit: int) -> None:
+        """Take the figures back to the end of the call before."""
+        self.void_fits = sorted({*self.void_fits, fit})
+        self.marks = [mark for mark in self.marks if mark.fit < fit]
+        last = self.marks[-1] if self.marks else None
+        self.checkpoint_step, self.checkpoint_time = (last.step, last.time) if last else (None, None)
+        self.step, self.loss_count = (last.step, last.loss_count) if last else (0, 0)
+        self.losses = self.losses[: math.ceil(self.loss_count / self.loss_stride)]
+        self.loss_stride, self.metrics = self.loss_stride if self.losses else 1, {}
+        self.epoch = self.epochs = self.total_steps = None
 
     def _note_progress(self, event: events.Progress) -> None:
         for row in event["workers"]:

@@ -35,7 +35,7 @@ def supervisor_of(paths: RunPaths, *, fresh: bool, launch: int | None = None) ->
         for host in config.hosts
     }
     limits = policy.Limits(config.max_restarts, config.hang_timeout, config.min_workers)
-    state = State(limits, config.workers, hosts, first - 1)
+    state = State(limits, config.workers, hosts, first - 1, plans=dict(summary.plans))
     state.next_is_restart = summary.launched and (launch in (None, first) or was_cut_off)
     files = shipment.gather(config) if remote else None
     context = Context(Poller(), paths, config, env, first if launch is None else launch, files)

@@ -47,6 +47,8 @@ def plan(
         "nccl": len({(host, gpu) for host, gpu in gpus if gpu}) == len(gpus) > 1,  # it refuses two workers on one GPU
         "history": (len(summary.failures), summary.elapsed),
         "trackers": summary.trackers,
+        "plans": summary.plans,
+        "void_fits": summary.void_fits,
         "training": asdict(context.config.training),
     }
 
@@ -66,6 +68,8 @@ def send(
         nccl=plan["nccl"],
         history=plan["history"],
         trackers=plan["trackers"],
+        plans=plan["plans"],
+        void_fits=plan["void_fits"],
         training=Training(**plan["training"]),
     )
     workers: list[WorkerStart] = []

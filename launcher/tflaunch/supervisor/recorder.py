@@ -41,10 +41,10 @@ class Recorder:
             self._said.add(event["message"])
         if event["type"] == "attempt":
             self._rows, self._chief, self._begun = {}, {}, set()
-        elif event["type"] in ("failure", "state", "worker", "epoch", "checkpoint"):
+        elif event["type"] in ("failure", "state", "worker", "epoch", "checkpoint", "again"):
             self.flush()
         masked: Any = dict(event)  # one from another machine may have these keys under any type
-        for key in masked.keys() & {"message", "detail"}:
+        for key in masked.keys() & {"message", "detail", "cause"}:
             masked[key] = text.mask(masked[key], self._secrets)
         self.journal.append(masked)
         if event["type"] in ("attempt", "resumed"):

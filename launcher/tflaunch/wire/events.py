@@ -124,7 +124,8 @@ class Log(_Stamped):
     rank: int
 
 
-Event = Run | Supervisor | Job | Queued | Attempt | State | Worker | Progress | Failure | Request | Recap | Journaled
+Decided = Attempt | State | Failure | reports.Again
+Event = Run | Supervisor | Job | Queued | Decided | Worker | Progress | Request | Recap | Journaled
 
 
 def state_event(state: str, message: str = "") -> State:

@@ -338,7 +338,7 @@ class WorkerStack(OfWorker):
 
 
 Answer = PortsReply | DialReply | BareReply
-WorkerNews = WorkerExited | reports.Error | reports.Stopped | reports.Done | WorkerFrozen | WorkerStack
+WorkerNews = WorkerExited | reports.Error | reports.Again | reports.Stopped | reports.Done | WorkerFrozen | WorkerStack
 HostNews = WorkerNews | Beat | ClearReply | BareNews | HostFault  # for the policy
 News = HostNews | WorkerStarted | reports.Journaled
 FromAgent = News | HostReady | Answer | FilesNeeded | LogChunk | OutputChunk | Copying

@@ -56,6 +56,8 @@ class AttemptPlan(OfAttempt):
     nccl: bool
     history: tuple[int, float]
     trackers: dict[str, str]
+    plans: dict[str, dict[str, Any]]
+    void_fits: list[int]
     training: dict[str, Any]  # a `Training`
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 if TYPE_CHECKING:
     from typing_extensions import NotRequired
@@ -10,6 +10,8 @@ if TYPE_CHECKING:
 # What a worker is doing decides how long it may take: see `supervisor.policy.hangs`.
 Phase = Literal["script", "prepare", "train", "callback", "loop"]
 ErrorKind = Literal["exception", "exit", "diverged"]
+Work = Literal["training", "validation", "loop"]
+Way = Literal[1, 2, 3]  # the whole step is cut by rows, only the calls of models and layers are, or nothing is
 Metrics = dict[str, "float | None"]  # None for NaN and infinity
 
 
@@ -96,6 +98,16 @@ class Error(Ending):
     blame: NotRequired[int]  # the rank that differs
 
 
+class Again(Stamped):
+    """The worker asks for a new attempt, which is given the plan. It is no failure. The policy journals it."""
+
+    type: Literal["again"]
+    key: str
+    plan: dict[str, Any]  # only workers read it
+    void_fit: int | None  # the training call whose steps so far may be wrong
+    message: str
+
+
 class Epoch(Stamped):
     type: Literal["epoch"]
     fit: int
@@ -132,6 +144,19 @@ class Tracker(Stamped):
     id: str
 
 
+class Shared(TypedDict):
+    """How a step is shared out among the workers."""
+
+    site: str  # the script's lines, such as "train.py:40"
+    what: Work
+    way: Way
+    cause: str  # the layer or line that forced the way, or "" for the first
+
+
+class Sharing(Stamped, Shared):
+    type: Literal["sharing"]
+
+
 class Notice(Stamped):
     type: Literal["notice"]
     message: str
@@ -151,6 +176,6 @@ class Leaving(TypedDict):
     type: Literal["exec", "interrupted"]
 
 
-Journaled = Epoch | Checkpoint | Resumed | File | Tracker | Notice
+Journaled = Epoch | Checkpoint | Resumed | File | Tracker | Sharing | Notice
 ToAgent = ImportEnv | Leaving
-Report = Progress | Done | Stopped | Error | Journaled | ToAgent
+Report = Progress | Done | Stopped | Error | Again | Journaled | ToAgent

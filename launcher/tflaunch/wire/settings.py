@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass, field
+from typing import Any
 
 ALLREDUCE_PROGRAM = "<allreduce>"  # in place of a script: the one that `doctor` runs, which every host has
 INPUT_MODES = ("slice", "shard", "own")
@@ -40,6 +41,8 @@ class WorkerSettings:
     nccl: bool = False
     history: tuple[int, float] = (0, 0.0)  # the run's failures so far, and its seconds
     trackers: dict[str, str] = field(default_factory=dict)  # the ids of the tasks that earlier attempts began
+    plans: dict[str, dict[str, Any]] = field(default_factory=dict)  # the latest for each key of `begin_again`
+    void_fits: list[int] = field(default_factory=list)  # the training calls whose steps may have been wrong
     training: Training = field(default_factory=Training)
 
     @classmethod

@@ -42,6 +42,8 @@ def decide(state: State, event: Input, now: float, host: str = "") -> tuple[Stat
             decision.finish()
         case "stack":
             decision.on_stack(event["rank"], event["stack"])
+        case "again":
+            decision.on_again(event)
         case "done" if decision.live:
             decision.on_done(event["rank"])
         case "stopped" if decision.live:

@@ -8,7 +8,7 @@ from typing import Any
 from tflaunch import text
 from tflaunch.supervisor.policy.state import Fault, State
 from tflaunch.wire.messages import WorkerExited
-from tflaunch.wire.reports import Error
+from tflaunch.wire.reports import Again, Error
 
 # Pattern in the error, kind of failure, whether another attempt can help, and what it means.
 KNOWN_ERRORS = [
@@ -114,6 +114,11 @@ def _signal_name(number: int) -> str:
 def left_early(state: State, index: int) -> Fault:
     why = ", while the others still needed it. Every worker must make the same calls to fit and train_on_batch"
     return _fault(state, index, "exit", "ended with exit code 0", why, signature=f"early {index}")
+
+
+def asked_in_vain(state: State, request: Again) -> Fault:
+    why = f": {request['message'].rstrip('.')}. The workers had already begun again for this"
+    return _fault(state, request.get("rank", 0), "exception", "failed", why, retry=False)
 
 
 def preempted(state: State, index: int) -> Fault:

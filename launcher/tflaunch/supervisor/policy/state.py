@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 from tflaunch.wire import events, messages, peers
 from tflaunch.wire.reports import Phase
@@ -92,9 +92,10 @@ class State:
     signature: str | None = None
     repeats: int = 0
     strikes: tuple[tuple[str, float], ...] = ()  # the hosts of the latest failures, and when
+    plans: dict[str, dict[str, Any]] = field(default_factory=dict)  # that workers have asked to begin again with
 
     def copy(self) -> State:
-        return replace(self, hosts=dict(self.hosts), ranks=list(self.ranks))
+        return replace(self, hosts=dict(self.hosts), ranks=list(self.ranks), plans=dict(self.plans))
 
     @property
     def step(self) -> int:

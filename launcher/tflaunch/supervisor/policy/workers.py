@@ -9,7 +9,7 @@ from tflaunch.supervisor.policy.decision import JUDGING_TIME
 from tflaunch.supervisor.policy.hosts import HostDecision
 from tflaunch.supervisor.policy.state import Fault, Rank, Send
 from tflaunch.wire.messages import WorkerExited, is_peer_error
-from tflaunch.wire.reports import BeatRow, Stopped
+from tflaunch.wire.reports import Again, BeatRow, Stopped
 
 ABANDONED_TIME = 2.0  # of waiting for a worker whose script has returned
 EXIT_GRACE = 20.0  # for an idle interpreter to shut down, after its threads and exit hooks
@@ -131,6 +131,22 @@ class WorkerDecision(HostDecision):
             self.accuse(faults.host_lost(state, host, "its agent lost the supervisor"), victim=True)
         else:
             self.fail(faults.preempted(state, event["signalled"]))
+
+    def on_again(self, request: Again) -> None:
+        """The request is kept however the attempt ends, so that no later one resumes from steps that may be wrong."""
+        state = self.state
+        was_given = state.plans.get(request["key"]) == request["plan"]
+        state.plans[request["key"]] = request["plan"]
+        self.actions.append(request)
+        if request["void_fit"] is not None:  # steps count as progress again
+            state.furthest_step, state.ranks = 0, [replace(rank, step=0) for rank in state.ranks]
+        if not self.live or self.has_lost_a_host:
+            return
+        if was_given and state.stop != "user":
+            self.fail(faults.asked_in_vain(state, request))
+        else:
+            self.notice(request["message"])
+            self.clear()
 
     def on_exited(self, event: WorkerExited) -> None:
         state = self.state

@@ -41,6 +41,7 @@ class Reporter:
         self._lock = threading.RLock()  # a script's signal handler may end the worker in the midst of a message
         self._released = threading.Event()
         self._said: set[str] = set()
+        self._shared: dict[tuple[str, str], tuple[int, str]] = {}
         self._signals, self._wakeup = os.pipe()
         self._ending = self._got_sigterm = False
         self._stop_requested = self._signalled = False
@@ -86,6 +87,12 @@ class Reporter:
 
     def send_epoch(self, fit: int, epoch: int, logs: Any) -> None:
         self.send(reports.Epoch(type="epoch", fit=fit, epoch=epoch, step=self._progress.step, metrics=numbers(logs)))
+
+    def send_sharing(self, site: str, what: reports.Work, way: reports.Way, cause: str) -> None:
+        """Say how a step is shared out, unless that is the last thing said of it."""
+        if self._shared.get((site, what)) != (way, cause):
+            self._shared[site, what] = way, cause
+            self.send(reports.Sharing(type="sharing", site=site, what=what, way=way, cause=cause))
 
     # Requests to stop
 
@@ -143,6 +150,14 @@ class Reporter:
     def leave_stopped(self, signalled: int | None) -> NoReturn:
         self._last_word(reports.Stopped(type="stopped", signalled=signalled))
         self._leave(0)
+
+    def begin_again(self, key: str, plan: dict[str, Any], void_fit: int | None, message: str) -> NoReturn:
+        """Have all workers start anew, with `plan` under `key` in their settings. Any of them may ask, alone or not.
+
+        The call numbered `void_fit` then trains from its start. Asking for a plan that this attempt has fails the run.
+        """
+        self._last_word(reports.Again(type="again", key=key, plan=plan, void_fit=void_fit, message=message))
+        self._leave(1)
 
     def fail(
         self,
