@@ -17,7 +17,7 @@ from tflaunch.wire import reports
 from tflaunch.wire.channel import encode
 from tflaunch.wire.messages import BEAT_INTERVAL, END_OF_OUTPUT
 from tflaunch.worker.core.progress import Progress
-from tflaunch.worker.core.values import numbers, plain
+from tflaunch.worker.core.values import Verbatim, numbers, plain
 
 LINGER = 2.0
 MAX_DETAIL = 20_000
@@ -156,7 +156,7 @@ class Reporter:
 
         The call numbered `void_fit` then trains from its start. Asking for a plan that this attempt has fails the run.
         """
-        self._last_word(reports.Again(type="again", key=key, plan=plan, void_fit=void_fit, message=message))
+        self._last_word(reports.Again(type="again", key=key, plan=Verbatim(plan), void_fit=void_fit, message=message))
         self._leave(1)
 
     def fail(

@@ -14,6 +14,10 @@ MAX_NAME = 200
 MAX_COUNT = 2**63
 
 
+class Verbatim(dict[str, Any]):
+    """JSON of our own making, which `plain` leaves as it is, with its lists."""
+
+
 def scalars(logs: Any) -> dict[str, float]:
     """The first few among some logs, and always the loss."""
     found = {}
@@ -42,7 +46,7 @@ def words(value: Any) -> str:
 
 def plain(value: Any) -> Any:
     """A field of a message in JSON's own types, with None for what has no such form."""
-    if value is None or isinstance(value, bool | str):
+    if value is None or isinstance(value, bool | str | Verbatim):
         return value
     if type(value) is dict:
         return {words(key): plain(item) for key, item in value.items()}
