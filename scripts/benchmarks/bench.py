@@ -129,11 +129,11 @@ class Contender:
         return total / epochs
 
 
-def under_tflaunch(bench: Bench, args: Sequence[object], *options: object) -> Contender:
+def under_tflaunch(bench: Bench, args: Sequence[object], *options: object, script: str = KERAS) -> Contender:
     contender = Contender(bench, 2)
     # It stands still while the others have their turns.
     command = TFLAUNCH, "up", "--workers", 2, "--hang-timeout", "1h", *options
-    bench.start(*command, KERAS, *args, "--gate", contender.gate)
+    bench.start(*command, script, *args, "--gate", contender.gate)
     return contender
 
 

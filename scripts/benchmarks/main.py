@@ -17,6 +17,7 @@ from figures import table
 
 PARTS = {
     "steps": steps.local,
+    "contrastive": steps.contrastive,
     "link": steps.link,
     "batchnorm": steps.batchnorm,
     "restart": failures.restart,

@@ -13,6 +13,7 @@ from functools import partial
 from bench import (
     KERAS,
     PEERS,
+    SUBJECTS,
     TFLAUNCH,
     TORCH,
     Bench,
@@ -29,6 +30,7 @@ from figures import Figure, interleave
 MLP = "mlp", "small MLP, batch 32", 32, 300
 CNN = "cnn", "CIFAR-10 CNN, batch 128", 128, 10
 DENSENET = "densenet", "DenseNet121 at 192x192, batch 16", 16, 1
+CONTRASTIVE = "contrastive", "SimCLR-like model, batch 128", 128, 5
 ADDRESSES = "198.18.2.1", "198.18.2.2"
 
 Model = tuple[str, str, int, int]
@@ -49,11 +51,11 @@ def _milliseconds(repeats: int, model: Model, **contenders: Contender) -> dict[s
     return interleave(repeats, {name: partial(step, contender) for name, contender in contenders.items()})
 
 
-def _unconnected(bench: Bench, model: Model, count: int) -> Contender:
+def _unconnected(bench: Bench, model: Model, count: int, script: str = KERAS) -> Contender:
     """Plain processes on a core each, which divide the batch and never talk. No launcher can beat them."""
     contender, share = Contender(bench, count), (*model[:2], model[2] // count, model[3])
     for rank in range(count):
-        command = *on_cores(rank), sys.executable, KERAS, *_args(share), "--gate", contender.gate
+        command = *on_cores(rank), sys.executable, script, *_args(share), "--gate", contender.gate
         bench.start(*command, TF_CONFIG=tf_config([], rank))
     return contender
 
@@ -89,6 +91,17 @@ def local(repeats: int) -> Iterator[Figure]:
         measure, floor = f"Throughput, {model[1]}, 2 workers on one core each", 1.8 if model is CNN else None
         yield Figure(measure, "One process on one core", "rows/s", ours, one, at_least=floor)
         yield Figure(measure, "Two unconnected processes with half the batch each", "rows/s", ours, two)
+
+
+def contrastive(repeats: int) -> Iterator[Figure]:
+    """Its loss compares all rows, so only the calls of its encoder can be cut."""
+    model, script = CONTRASTIVE, str(SUBJECTS / "contrastive.py")
+    with Bench() as bench:
+        spread, alone = under_tflaunch(bench, _args(model), script=script), _unconnected(bench, model, 1, script)
+        times = _milliseconds(repeats, model, ours=spread, alone=alone)
+    ours, one = ([1000 * model[2] / time for time in times[name]] for name in ("ours", "alone"))
+    measure = f"Throughput, {model[1]}, 2 workers on one core each"
+    yield Figure(measure, "One process on one core", "rows/s", ours, one, at_least=1.6)
 
 
 def _slow_link(bench: Bench) -> list[list[str]]:

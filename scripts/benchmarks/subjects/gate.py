@@ -10,6 +10,7 @@ import time
 
 # Input shape and classes. The values are random, since only time is measured.
 MODELS = {"mlp": ((34,), 2), "cnn": ((32, 32, 3), 10), "densenet": ((192, 192, 3), 104), "wide": ((2880,), 2)}
+MODELS["contrastive"] = (32, 32, 3), 128  # with the width of its projections
 
 
 def options() -> argparse.Namespace:
