@@ -38,7 +38,7 @@ def stand_in(lab, program, answer):
 
 
 def test_a_failed_run_is_read_as_before_and_restarts(old):
-    before = json.loads((old.home.parent / "status.json").read_text())
+    before = json.loads((old.home.parent / "status.json").read_text()) | {"sharing": []}
     assert json.loads(call(old, "status", "failed", "--json")) == before
     RunPaths(old.home / "runs/failed").summary_cache.unlink()
     assert json.loads(call(old, "status", "failed", "--json")) == before

@@ -7,11 +7,13 @@ from rich.text import Text
 
 from tflaunch.store.summary import Summary
 from tflaunch.text import duration, plural, printable
+from tflaunch.wire.reports import Shared
 
 MOSTLY = 0.5
 ENOUGH_STEPS = 20
 STYLES = dict.fromkeys(("starting", "recovering", "stopped"), "yellow")
 STYLES |= {"running": "cyan", "finished": "green", "succeeded": "green", "failed": "red"}
+WAYS = {1: "the whole step is cut by rows", 2: "only the calls of models and layers are cut", 3: "nothing is cut"}
 
 
 def one_line(text: str) -> str:
@@ -55,6 +57,11 @@ def checkpoint(summary: Summary, now: float) -> str:
     if summary.checkpoint_step is None or summary.checkpoint_time is None:
         return "none"
     return f"step {summary.checkpoint_step:,}, {ago(summary.checkpoint_time, now)}"
+
+
+def sharing(shared: Shared) -> str:
+    way, because = shared["way"], f", because of {shared['cause']}" if shared["cause"] else ""
+    return one_line(f"{shared['what']} at {shared['site']}: {WAYS.get(way, 'unknown')} (way {way}){because}")
 
 
 def ago(then: float, now: float) -> str:

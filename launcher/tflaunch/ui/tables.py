@@ -14,6 +14,7 @@ from tflaunch.ui.workers import worker_lines
 
 _WORKER_LINES = 17
 _FAILURES = 5
+_SHARING = 6
 
 
 def print_status(summary: Summary) -> None:
@@ -25,6 +26,7 @@ def print_status(summary: Summary) -> None:
         "metrics": pack(describe.metrics(summary), width - 14),
         "time": [f"{describe.elapsed(summary, now)}, started {describe.ago(summary.created, now)}"],
         "checkpoint": [describe.checkpoint(summary, now)],
+        "sharing": [describe.sharing(shared) for shared in summary.sharing[-_SHARING:]],
         "restarts": [str(summary.restarts)],
         "failures": [f"attempt {failure.attempt}: {failure.message}" for failure in summary.failures[-_FAILURES:]],
         "notes": summary.notices,

@@ -1,6 +1,7 @@
 """What `verify` prints."""
 
 from tflaunch import text
+from tflaunch.ui import describe
 from tflaunch.ui.printer import Printer
 from tflaunch.verify.verdict import Verdict
 
@@ -17,6 +18,7 @@ def print_verdict(verdict: Verdict) -> None:
         lines.append(f"{row.name:<{width}}  {row.difference:>10.1e}  {floor:>14}  {row.parts_at or '-':>13}")
     if hidden := len(verdict.rows) - len(shown):
         lines.append(f"and {text.plural(hidden, 'variable')} with smaller differences")
+    lines += [f"tflaunch: {describe.sharing(shared)}" for shared in verdict.sharing]
     lines += [f"tflaunch: warning: {notice}" for notice in verdict.notices]
     lines += filter(None, [verdict.detail, verdict.reference and f"tflaunch: {verdict.reference}"])
     lines.append(f"tflaunch: {verdict.message}")

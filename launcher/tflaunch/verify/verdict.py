@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tflaunch.verify.trials import Arrays, Trial
+from tflaunch.wire.reports import Shared
 
 BOUND = 1e-5
 GRADIENT_BOUND = 1e-4  # relative to the whole gradient
@@ -33,6 +34,7 @@ class Verdict:
     rows: list[VariableGap] = field(default_factory=list)
     detail: str = ""
     notices: list[str] = field(default_factory=list)
+    sharing: list[Shared] = field(default_factory=list)
     reference: str = ""  # what one process ran, where that is not the script as written
 
 
@@ -77,7 +79,7 @@ def judge(run: Callable[[int, int, str], Trial], workers: int) -> Verdict:
         return verdict
     spread = run(workers, 0, f"{workers} workers")
     verdict = _failure(spread, f"on {workers} workers") or _compare(run, single, spread, workers)
-    verdict.notices = spread.summary.notices
+    verdict.notices, verdict.sharing = spread.summary.notices, spread.summary.sharing
     if single.has_scope:
         verdict.reference = (
             "the script makes its model in a strategy's scope, and the reference is the same script without the scope. "

@@ -38,11 +38,15 @@ _SHAPES = {
         **dict.fromkeys(("total_steps", "epoch", "epochs"), _Count | None),
     ),
     "epoch": _shape({"epoch": _Count, "step": _Count, "metrics": _Metrics}, fit=_Count),
-    "checkpoint": _shape({"step": _Count}),
+    "checkpoint": _shape({"step": _Count}, name=str),
     "resumed": _shape({"step": _Count}),
     "notice": _shape({"message": str}, level=str),
     "file": _shape({"path": str}),
     "tracker": _shape({"name": str, "id": str}),
+    "sharing": _shape(
+        {"site": str, "what": Literal["training", "validation", "loop"], "way": Literal[1, 2, 3], "cause": str}
+    ),
+    "again": _shape({"key": str, "plan": dict[str, Any], "void_fit": _Count | None}),
     "failure": _shape(
         {"attempt": _Count, "rank": _Count | None, "host": str | None, "kind": str, "message": str, "detail": str}
     ),

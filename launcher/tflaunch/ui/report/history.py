@@ -69,6 +69,10 @@ class History:
             case "failure" if event.keys() >= {"attempt", "kind", "message", "detail"}:  # or it is damaged
                 self.failures.append((self.clock, event))
                 self._end_attempt("failed")
+            case "again":
+                self._end_attempt("begun again")
+                if event["void_fit"] is not None:
+                    self._forget_epochs(event["void_fit"])
             case "notice":
                 self.notices[event["message"]] = None
             case "resumed":
@@ -117,6 +121,13 @@ class History:
             self.fit_starts.popitem()
         self._epoch = self._epoch_shifts[fit] + event["epoch"], event["step"]
         self._plot(self.by_epoch, self._epoch[0], event["metrics"])
+
+    def _forget_epochs(self, void_fit: int) -> None:
+        """The call begins again under a new number, and its epochs take the place of these."""
+        while self.fit_starts and next(reversed(self.fit_starts)) >= void_fit:
+            _, self._epoch = self.fit_starts.popitem()
+        for series in self.by_epoch.values():
+            series.rewind(self._epoch[0] + 1)
 
     def _reach(self, step: int) -> bool:
         """Whether the step is new to this attempt."""

@@ -59,6 +59,7 @@ def _run(run: ReportedRun, *, alone: bool) -> Content:
     latest = {name: describe.number(value) for name, value in summary.metrics.items()}
     drawn = curves.metrics([run]) if alone else None
     notices = list(history.notices)[-MAX_NOTICES:]
+    ways = [tag("li", shorten(describe.sharing(shared), 2000)) for shared in summary.sharing]
     return [
         note(f"{summary.script}, seed {summary.seed}, started on {began}") if summary.created else None,
         tag("p.finding", summary.message) if summary.message else None,
@@ -68,6 +69,7 @@ def _run(run: ReportedRun, *, alone: bool) -> Content:
         _section("Metrics", _tiles("metrics", latest), drawn) if alone or summary.metrics else None,
         _section("Timeline", timeline.timeline(run)),
         _section("Where the time went", timeline.time_spent(history)),
+        _section("How steps are shared out", tag("ul.notices", ways)) if ways else None,
         _section("Step time per worker", workers.step_times(history.load)),
         _section("CPU and memory", workers.resources(history)),
         _section("Notes", tag("ul.notices", (tag("li", shorten(one, 2000)) for one in notices))) if notices else None,
