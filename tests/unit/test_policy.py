@@ -472,3 +472,64 @@ def test_hosts_that_another_system_replaces_are_awaited_for_ever_and_cost_no_res
     assert (len(run.failures), run.records("attempt")[-1]["restart"], len(run.launches)) == (8, False, 10)
     run.error(0)
     assert run.outcome == "failed"
+
+
+# Beginning again without a failure
+
+REQUEST = {"key": "train.py:4", "plan": {"way": 2, "whole": ["mixer"]}, "void_fit": None, "message": "another way"}
+
+
+def ask(run, rank=0, **changes):
+    run.send("again", **{"rank": rank, "attempt": run.state.attempt, **REQUEST, **changes})
+
+
+def test_beginning_again_is_no_failure_and_the_next_attempt_begins_at_once():
+    run = Replay(max_restarts=0)
+    for way in range(8):
+        run.error(1, victim=True)
+        ask(run, plan={"way": way})
+        ask(run, 1, plan={"way": way}, attempt=way)  # it comes late
+    assert (run.outcome, run.failures, len(run.launches), run.now) == (None, [], 9, 0)
+    assert (run.state.restarts, run.state.strikes, run.state.plans) == (0, (), {"train.py:4": {"way": 7}})
+    assert not any(attempt["restart"] for attempt in run.records("attempt"))
+
+
+def test_those_who_speak_while_workers_are_cleared_change_nothing():
+    run = Replay(max_restarts=0)
+    run.dead.add("a")
+    ask(run, 0)
+    ask(run, 1)
+    run.error(1, retry=False)
+    run.send("exited", rank=0, code=1)
+    run.send("cleared", host="a")
+    assert (run.failures, len(run.launches)) == ([], 2)
+    assert run.records("notice") == [{"type": "notice", "message": "another way", "level": "warning"}]
+
+
+def test_asking_for_a_plan_that_was_given_fails_for_good_and_still_voids():
+    run = Replay()
+    ask(run)
+    ask(run, 1, void_fit=3)
+    assert (run.outcome, run.failures, len(run.launches)) == ("failed", [(1, "exception")], 2)
+    assert [event["void_fit"] for event in run.records("again")] == [None, 3]
+
+
+def test_a_users_stop_wins_and_the_request_is_kept():
+    run = Replay()
+    run.report(0, 1, step=5)
+    run.send("stop")
+    assert Send("a", {"type": "tell", "message": {"type": "stop"}}) in run.actions
+    ask(run, void_fit=0)
+    assert (run.outcome, run.failures, len(run.launches)) == ("stopped", [], 1)
+    assert run.records("again") == [{"type": "again", **REQUEST, "void_fit": 0}]
+
+
+def test_steps_that_a_void_call_had_reached_count_as_progress_again():
+    run = Replay()
+    run.report(0, 1, step=1000)
+    run.error(0)
+    ask(run, void_fit=0)
+    for step in range(1, 9):
+        run.report(0, 1, step=step)
+        run.error(0)
+    assert (run.outcome, len(run.launches)) == (None, 11)

@@ -59,6 +59,7 @@ def restart(paths: RunPaths, config: RunConfig, *, fresh: bool) -> None:
             write_atomically(paths.config, config.to_json())
         if fresh:
             checkpoints.clear(paths.checkpoints)
+            shutil.rmtree(paths.written, ignore_errors=True)  # calls count from 0 again
             if shared := _checkpoint_dir(config):
                 checkpoints.clear(shared)
         runs.take_requests(paths)

@@ -25,6 +25,7 @@ FORMAT = 1
 MANIFEST = "manifest.json"
 _NAME = re.compile(r"step-([0-9]+)-fit-([0-9]+)-attempt-([0-9]+)(-end)?")
 _PARTIAL = ".partial-"
+_VOID = ".void-fit-"
 OUTGOING = ".outgoing-"
 INTERVALS = 1.0, 600.0  # the shortest and the longest default, in seconds
 COST_FACTOR = 100  # while nothing fails, checkpoints take a hundredth of the time
@@ -68,14 +69,36 @@ def _all(folder: Path) -> list[Position]:
     return sorted(position for path in folder.glob("step-*") if (position := Position.parse(path.name)))
 
 
+def mark_void(folder: Path, fits: Iterable[int]) -> None:
+    """Say that these calls' steps may be wrong. A mark also covers a copy that is still on its way."""
+    for fit in fits:
+        with suppress(OSError):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            (folder / f"{_VOID}{fit:d}").touch()
+
+
+def void_fits(folder: Path) -> list[int]:
+    numbers = (path.name.removeprefix(_VOID) for path in folder.glob(_VOID + "*"))
+    return sorted(int(number) for number in numbers if number.isdecimal())
+
+
+def holds_any(folder: Path) -> bool:
+    """Void ones included."""
+    return bool(_all(folder))
+
+
 def scan(folder: Path) -> list[Position]:
-    """Oldest first. When a `fit` trains on in a later attempt, what later calls made of its old result is void."""
+    """Oldest first, and none that is void.
+
+    When a `fit` trains on in a later attempt, what later calls made of its old result is void too.
+    """
     valid, latest = [], 0
     for _, of_fit in itertools.groupby(sorted(_all(folder), key=lambda position: position.fit), lambda p: p.fit):
         kept = [position for position in of_fit if position.attempt >= latest]
         valid += kept
         latest = max([latest, *(position.attempt for position in kept)])
-    return sorted(valid)
+    void = void_fits(folder)
+    return sorted(position for position in valid if position.fit not in void)
 
 
 def digest(parts: Iterable[Any]) -> str:
@@ -191,6 +214,8 @@ def sweep(folder: Path, prefix: str = _PARTIAL) -> None:
 def clear(folder: Path) -> None:
     for position in _all(folder):
         remove(folder, position)
+    for fit in void_fits(folder):
+        (folder / f"{_VOID}{fit}").unlink(missing_ok=True)
     sweep(folder)
 
 

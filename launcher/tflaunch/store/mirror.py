@@ -55,7 +55,8 @@ class Mirror:
             shutil.rmtree(pinned, ignore_errors=True)
             raise
         self._outgoing = pinned
-        self._send({"type": "offer", "name": position.name, "content": content})
+        void_fits = checkpoints.void_fits(self._folder)
+        self._send({"type": "offer", "name": position.name, "content": content, "void_fits": void_fits})
 
     def handle(self, message: Copying) -> None:
         try:
@@ -78,7 +79,8 @@ class Mirror:
 
     def _answer(self, offer: CopyOffer) -> None:
         position = Position.parse(offer["name"])
-        if not position or any(own.fit == position.fit and own >= position for own in checkpoints.scan(self._folder)):
+        checkpoints.mark_void(self._folder, offer["void_fits"])
+        if not position or not self._wants(position):
             self._send({"type": "taken"})
             return
         self._offered.add(position)
@@ -86,6 +88,10 @@ class Mirror:
         self._incoming = draft, position, offer
         missing = [name for name in checkpoints.blobs(offer["content"]) if not draft.reuse(name)]
         self._send({"type": "want", "blobs": missing})
+
+    def _wants(self, position: Position) -> bool:
+        has_it = any(own.fit == position.fit and own >= position for own in checkpoints.scan(self._folder))
+        return not has_it and position.fit not in checkpoints.void_fits(self._folder)
 
     def _commit(self, draft: checkpoints.Draft, position: Position, offer: CopyOffer) -> None:
         if not all((draft.path / name).exists() for name in checkpoints.blobs(offer["content"])):

@@ -41,6 +41,7 @@ class RunPaths:
     kubernetes_launch = _Inside(".tflaunch/kubernetes.json")
     supervisor_lock = _Inside(".tflaunch/supervisor.lock")
     requests = _Inside(".tflaunch/requests")
+    written = _Inside(".tflaunch/written")  # notes of the files that each training call has written
 
     def agent_lock(self, host: str) -> Path:
         return self.internal / f"agent-{host}.lock"

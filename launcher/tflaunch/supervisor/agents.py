@@ -128,6 +128,7 @@ class AgentHosts:
             self.inbox.append((name, {"type": "unusable", "reason": reason, "attempt": attempt}))
             return
         self._networks = {key: network}
+        checkpoints.mark_void(self._context.checkpoints, self._summary.void_fits)
         yield from self._hand_over(attempt, hosts[placed[0]])
         # The journal also knows of checkpoints that were lost with their host.
         if config.has_remote_hosts and known_step is not None and not checkpoints.scan(self._context.checkpoints):

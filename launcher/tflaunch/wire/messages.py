@@ -58,6 +58,7 @@ class CopyOffer(TypedDict):
     type: Literal["offer"]
     name: str
     content: dict[str, Any]  # the checkpoint's manifest
+    void_fits: list[int]  # as the sender's folder marks them
 
 
 class CopyWant(TypedDict):

@@ -22,7 +22,7 @@ PROGRESS_INTERVAL = 1.0
 MAX_REFUSALS_TOLD = 8
 # What a rank may tell the supervisor. All else is passed over, so that no follower can give the policy's own inputs.
 PASSED_ON = {"beat", "cleared", "lost", "unusable", "pause", "started", "done", "stopped", "error", "exited", "frozen"}
-PASSED_ON |= {"stack", "epoch", "checkpoint", "resumed", "file", "tracker", "notice"}
+PASSED_ON |= {"stack", "again", "epoch", "checkpoint", "resumed", "file", "tracker", "sharing", "notice"}
 
 
 class JoiningHosts:
@@ -81,7 +81,8 @@ class JoiningHosts:
         gpus = [(cluster.address(rank)[0], gpu_of.get(host)) for rank, host in enumerate(cluster.endpoints)]
         addresses = sorted({address for one in facts.values() for address in one["addresses"]})
         plan = launches.plan(attempt, self._context, summary, summary.checkpoint_step, addresses, gpus)
-        return {**plan, "trackers": self._record.trackers}  # a replaced rank 0 has a new journal
+        record = self._record  # a replaced rank 0 has a new journal
+        return {**plan, "trackers": record.trackers, "plans": record.plans, "void_fits": record.void_fits}
 
     def broadcast(self, order: messages.RunOrder | peers.AttemptPlan) -> None:
         for member in filter(None, (self._own, *self._links.values())):
@@ -194,6 +195,11 @@ class JoiningHosts:
         match event["type"]:
             case "tracker":
                 self._record.trackers[event["name"]] = event["id"]
+                self._record.save_if_possible(self._context.checkpoints)
+            case "again":
+                self._record.plans[event["key"]] = event["plan"]
+                if event["void_fit"] is not None:
+                    self._record.void_fits = sorted({*self._record.void_fits, event["void_fit"]})
                 self._record.save_if_possible(self._context.checkpoints)
             case "state" if not self.ends_the_run(event["state"]):
                 event = {**event, "state": "recovering", "message": ""}

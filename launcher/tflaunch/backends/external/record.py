@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from tflaunch.backends.external.cluster import Cluster
 from tflaunch.config.run import RunConfig
@@ -30,6 +31,8 @@ class GroupRecord:
     attempt: int = -1
     finished_script: str | None = None  # its digest, once it has succeeded
     trackers: dict[str, str] = field(default_factory=dict)
+    plans: dict[str, dict[str, Any]] = field(default_factory=dict)
+    void_fits: list[int] = field(default_factory=list)
 
     def save(self, folder: Path) -> None:
         stored.save(folder / FILE, self, format=FORMAT)

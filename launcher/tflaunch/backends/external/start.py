@@ -80,7 +80,7 @@ def _lead(context: Context, cluster: Cluster, seed: int | None, output: Output, 
         output.say(f"checkpoints go to {paths.checkpoints}. If this machine can be replaced, give --checkpoint-dir")
     limits = Limits(config.max_restarts, config.hang_timeout, hosts_are_replaced=True)
     known = dict.fromkeys(cluster.endpoints, HostState())
-    state = State(limits, len(known), known, context.launch - 1, next_is_restart=was_cut_off)
+    state = State(limits, len(known), known, context.launch - 1, next_is_restart=was_cut_off, plans=dict(record.plans))
     supervisor = Supervisor(context, recorder, hosts, state)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, hosts.on_signal)

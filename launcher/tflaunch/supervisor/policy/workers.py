@@ -135,17 +135,18 @@ class WorkerDecision(HostDecision):
     def on_again(self, request: Again) -> None:
         """The request is kept however the attempt ends, so that no later one resumes from steps that may be wrong."""
         state = self.state
-        was_given = state.plans.get(request["key"]) == request["plan"]
-        state.plans[request["key"]] = request["plan"]
-        self.actions.append(request)
-        if request["void_fit"] is not None:  # steps count as progress again
+        key, plan, message = str(request["key"]), dict(request["plan"]), str(request["message"])
+        void_fit = None if request["void_fit"] is None else int(request["void_fit"])
+        was_given, state.plans[key] = state.plans.get(key) == plan, plan
+        self.actions.append(Again(type="again", key=key, plan=plan, void_fit=void_fit, message=message))
+        if void_fit is not None:  # the same steps count as progress again
             state.furthest_step, state.ranks = 0, [replace(rank, step=0) for rank in state.ranks]
         if not self.live or self.has_lost_a_host:
             return
         if was_given and state.stop != "user":
             self.fail(faults.asked_in_vain(state, request))
         else:
-            self.notice(request["message"])
+            self.notice(message)
             self.clear()
 
     def on_exited(self, event: WorkerExited) -> None:

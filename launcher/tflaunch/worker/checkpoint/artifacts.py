@@ -15,7 +15,7 @@ from typing import Any
 from tflaunch.store import checkpoints
 from tflaunch.store.files import append_record, read_records, write_atomically
 from tflaunch.wire import reports
-from tflaunch.worker.checkpoint import appended_logs
+from tflaunch.worker.checkpoint import appended_logs, void_files
 from tflaunch.worker.checkpoint.catalog import fetch
 from tflaunch.worker.checkpoint.content import FitContent, Saved
 from tflaunch.worker.core import collectives, side_effects
@@ -44,6 +44,7 @@ class Artifacts:
         self._tracked: dict[str, str] = {}  # path to kind: "model", "csv" or "events"
         self._announced: set[str] = set()
         self._stored: dict[str, tuple[tuple[int, int], int, list[str]]] = {}  # path to identity, size and chunks
+        self._fit = 0  # the latest call to have begun
 
     def track(self, path: str, kind: str, fit: int | None = None) -> None:
         """Keep a file with each checkpoint.
@@ -52,9 +53,13 @@ class Artifacts:
         """
         path = os.path.realpath(path)
         self._tracked[path] = kind
-        if kind != "model":
+        if kind == "model":
+            void_files.note_model(self._fit, path)
+        else:
             size = os.path.getsize(path) if kind == "csv" and os.path.exists(path) else 0
             append_record(_ledger(), {"path": path, "kind": kind, "size": size, "fit": fit, "attempt": run.attempt})
+            if kind == "csv" and fit is not None:
+                void_files.note_log(fit, path, size)
 
     def announce(self, path: str) -> None:
         """Name a file in the closing summary."""
@@ -86,6 +91,7 @@ class Artifacts:
 
     def begin_fit(self, fit: int, saved: Saved[Any] | None, appended: Iterable[str] = ()) -> None:
         """Put the files back as the checkpoint has them. `appended` are the logs to which this call appends."""
+        self._fit = fit
         for path in [path for path, kind in self._tracked.items() if kind != "events"]:
             del self._tracked[path]
         appended = set(map(os.path.realpath, appended))
@@ -121,6 +127,7 @@ class Artifacts:
             collectives.share(None)  # nobody may open it while another replaces it
         self._tracked[path] = kind
         if kind == "model":
+            void_files.note_model(self._fit, path)
             self.announce(path)
 
     def capture(self) -> list[Captured]:

@@ -62,10 +62,13 @@ class Catalog:
         self._candidates: dict[int, Candidate] = {}
         self._calls, self._next_fit = itertools.count(), 0
         if run.is_chief:
+            checkpoints.mark_void(self._folder, run.settings.void_fits)
+            void = {*run.settings.void_fits, *checkpoints.void_fits(self._folder)}  # a full disk may take no mark
             for position in sorted(checkpoints.scan(self._folder), key=lambda p: (-p.fit, p), reverse=True):
-                self._unclaimed.setdefault(position.fit, []).append(position)
-            self._next_fit = 1 + max(self._unclaimed, default=-1)
-            if (step := run.settings.expected_step) is not None and not self._unclaimed:
+                if position.fit not in void:
+                    self._unclaimed.setdefault(position.fit, []).append(position)
+            self._next_fit = 1 + max([-1, *self._unclaimed, *void])
+            if (step := run.settings.expected_step) is not None and not checkpoints.holds_any(self._folder):
                 run.refuse(f"the checkpoint of step {step:,} is gone from {self._folder}. {START_OVER}")
 
     def claim(self, subject: call.Subject, kind: type[C], arrays: int | None = None) -> Claim[C]:

@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from tflaunch.wire.reports import ImportEnv
 from tflaunch.wire.settings import SETTINGS_VARIABLE, WorkerSettings
+from tflaunch.worker.checkpoint import void_files
 from tflaunch.worker.core.frames import PACKAGE
 from tflaunch.worker.core.progress import Progress
 from tflaunch.worker.core.reporter import Reporter
@@ -40,6 +41,7 @@ def start(agent_fd: int, argv: list[str], preload: warm.Preload | None) -> None:
     begin(Run(rank, world, attempt, settings, Path.cwd(), env, progress, reporter))
     _dump_stacks_on_request()
     reporter.start()
+    void_files.take_back()
     registry.install()
     if preload:
         registry.before_first_import(lambda: _check_preload(preload, agent_fd, argv))
