@@ -10,7 +10,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from tflaunch.store.files import append_record, read_records
-from tflaunch.worker.checkpoint import appended_logs
 from tflaunch.worker.core import side_effects
 from tflaunch.worker.core.runtime import run
 
@@ -52,10 +51,16 @@ def take_back() -> None:
             for path, stamp in {path: stamp for kind, path, stamp in records if kind == "model"}.items():
                 _set_aside(fit, path, stamp)
             for path, start in {path: size for kind, path, size in reversed(records) if kind == "csv"}.items():
-                with suppress(OSError):
-                    if os.path.getsize(path) > start:
-                        appended_logs.undo(path, fit, start)
+                _remove_rows(fit, path, start)
             _ledger(fit).unlink(missing_ok=True)  # the new training may write the very same rows
+
+
+def _remove_rows(fit: int, path: str, start: int) -> None:
+    from tflaunch.worker.checkpoint import appended_logs  # it needs wrapt, which a Python without TensorFlow lacks
+
+    with suppress(OSError):
+        if os.path.getsize(path) > start:
+            appended_logs.undo(path, fit, start)
 
 
 def _set_aside(fit: int, path: str, stamp: list[int]) -> None:
