@@ -56,7 +56,8 @@ def take_back() -> None:
 
 
 def _remove_rows(fit: int, path: str, start: int) -> None:
-    from tflaunch.worker.checkpoint import appended_logs  # it needs wrapt, which a Python without TensorFlow lacks
+    # It needs wrapt, which a Python without TensorFlow lacks.
+    from tflaunch.worker.checkpoint import appended_logs  # noqa: PLC0415
 
     with suppress(OSError):
         if os.path.getsize(path) > start:
