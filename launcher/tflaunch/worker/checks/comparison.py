@@ -1,5 +1,6 @@
 """Running some rows whole and cut, and telling a real difference from rounding."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +13,9 @@ from tflaunch.worker.checks.undoing import undone
 from tflaunch.worker.core import collectives
 from tflaunch.worker.core.runtime import run
 from tflaunch.worker.core.variables import backing
-from tflaunch.worker.step.cut import Cut, CutPlan, Rehearsal
+from tflaunch.worker.step.cut import Cut, Rehearsal
 from tflaunch.worker.step.feed import Batch
+from tflaunch.worker.step.plan import CutPlan
 from tflaunch.worker.step.step import Step
 
 TOLERANCE = 1e-4
@@ -24,14 +26,19 @@ NUDGES = (1, 4, 16)  # units in the last place. What rounding does to a small va
 _FLOAT32 = 2**-23
 _EPSILON = {"float16": 2**-10, "bfloat16": 2**-7}
 
-_BEFORE_UPDATE = ("added_losses", "gradients", "changes")
+_SUBJECTS = {
+    "added_losses": "the loss that {} adds",
+    "gradients": "the gradient of {}",
+    "changes": "the update of {}",
+    "logs": "the metric {}",
+}
 
 
 @dataclass(frozen=True)
 class Fault:
-    table: str  # of an `Observation`
-    name: str
-    is_fatal: bool = False
+    description: str
+    is_error: bool = False
+    added: Sequence[str] = ()  # the keys of the added losses that differ
 
 
 class CannotRun(Exception):
@@ -50,55 +57,67 @@ class Comparer:
             self.epsilon = max(self.epsilon, _EPSILON["float16"])
         self.tolerance = max(TOLERANCE, 4 * self.epsilon)
 
-    def whole(self, batch: Batch, *, updates: bool, same_noise: bool = False) -> Observation:
-        seen, problem = None, None
+    def whole(self, batch: Batch, record: Rehearsal) -> Observation:
         try:
-            seen = self._alone(batch, Rehearsal(same_noise, unbuild=self.unbuild if updates else None))
-        except Exception as error:
-            problem = type(error).__name__
-        if (problem := next(filter(None, collectives.share(problem)), None)) or not seen:
-            raise CannotRun(problem)
-        return seen
+            with collectives.lockstep():
+                return self._alone(batch, record)
+        except collectives.Apart as problem:
+            raise CannotRun(problem) from None
 
-    def compare(self, batch: Batch, whole: Observation, plan: CutPlan, *, fatal: bool = False) -> Fault | None:
-        """The first real difference between `whole` and a cut run. With `fatal`, only before the update."""
-        cut, like = Cut.evenly(batch.rows, plan, same_batch=self.same_batch), whole.record
-        with run.progress.waiting("peers"):
-            record = Rehearsal(like.same_noise, like.draws, unbuild=like.unbuild)
-            parts = rehearse(self.step, batch, cut, record, rewind=self.rewind)
-        if not run.settings.training.sync_batchnorm and cut.notes.local_state:
+    def cut(self, batch: Batch, record: Rehearsal, plan: CutPlan) -> Observation:
+        with run.progress.waiting("peers"), collectives.lockstep():
+            cut = Cut.of_step(batch.leaves, plan, same_batch=self.same_batch)
+            return rehearse(self.step, batch, cut, record, rewind=self.rewind)
+
+    def compare(self, batch: Batch, whole: Observation, plan: CutPlan, least: float = 0.0) -> Fault | None:
+        """The first real difference between `whole` and a cut run. `least` raises the tolerance."""
+        like, known, parts, problem = whole.record, list(plan.rowless), None, None
+        try:
+            parts = self.cut(batch, Rehearsal(whole_draws=like.draws, unbuild=like.unbuild), plan)
+        except collectives.Apart as apart:
+            problem = Fault(f"on a part of a batch the step {apart}", is_error=True)
+        plan.rowless[:] = sorted({name for own in collectives.share(plan.rowless) for name in own})
+        if plan.rowless != known:
+            return self.compare(batch, whole, plan, least)
+        if not parts:
+            return problem
+        if parts.has_local_state:
             run.notice("--local-batchnorm: the gradient check cannot run")
             return None
         # A loss scale skips an update that overflows, and a part can overflow where the whole does not.
         if like.unbuild and any(collectives.share(whole.overflows or parts.overflows)):
-            return self.compare(batch, self.whole(batch, updates=False, same_noise=like.same_noise), plan)
-        tables = _BEFORE_UPDATE if fatal else (*_BEFORE_UPDATE, "logs")
-        gaps = {(name, key): gap for name in tables for key, gap in self._gaps(name, whole, parts, fatal).items()}
-        for number, nudge in enumerate(NUDGES[:1] if fatal else NUDGES):
+            return self.compare(batch, self.whole(batch, Rehearsal()), plan, least)
+        tolerance = max(self.tolerance, least)
+        gaps = {
+            (name, key): gap for name in _SUBJECTS for key, gap in self._gaps(name, whole, parts, tolerance).items()
+        }
+        for number, nudge in enumerate(NUDGES):
             if gaps:
-                floor = self._nudged(batch, like, max(self.epsilon, nudge * _FLOAT32), seed=number)
+                if number == len(whole.nudged):
+                    whole.nudged.append(self._nudged(batch, like, max(self.epsilon, nudge * _FLOAT32), seed=number))
+                floor = whole.nudged[number]
                 gaps = {at: gap for at, gap in gaps.items() if gap > FLOOR_FACTOR * _distance(whole, floor, *at)}
-        found = next(([table, getattr(whole, table)[key][0]] for table, key in gaps), None)
-        found = next(filter(None, collectives.share(found)), None)
-        return Fault(found[0], found[1], fatal) if found else None
+        subjects = [_SUBJECTS[table].format(getattr(whole, table)[key][0]) for table, key in gaps]
+        added = [key for table, key in gaps if table == "added_losses"]
+        found = next(filter(None, collectives.share(subjects and [subjects[0], added])), None)
+        return Fault(f"{found[0]} depends on how the batch is cut", added=found[1]) if found else None
 
     def _alone(self, batch: Batch, record: Rehearsal) -> Observation:
         return rehearse(self.step, batch, None, record, rewind=self.rewind)
 
-    def _gaps(self, table: str, whole: Observation, parts: Observation, fatal: bool) -> dict[Any, float]:
+    def _gaps(self, table: str, whole: Observation, parts: Observation, tolerance: float) -> dict[Any, float]:
         norms = {key: float(np.linalg.norm(value)) for key, (_, value) in getattr(whole, table).items()}
         # A gradient that should be zero, as for a bias before BatchNormalization, is all rounding.
         base = 0.01 * max(norms.values(), default=0.0) if table == "gradients" else 1e-6
-        # A change is held against its own size, since one update is small beside a weight.
-        share = self.tolerance if fatal else 4 * _FLOAT32
         gaps = {key: _distance(whole, parts, table, key) for key in norms}
         if table == "gradients" and self.may_overflow and parts.overflows:
             gaps = {key: gap for key, gap in gaps.items() if np.isfinite(gap)}
-        tolerances = dict.fromkeys(whole.record.trained, max(self.tolerance, UPDATE_TOLERANCE))
+        tolerances = dict.fromkeys(whole.record.trained, max(tolerance, UPDATE_TOLERANCE))
+        # A change is held against its own size, since one update is small beside a weight.
         return {
             key: gap
             for key, gap in gaps.items()
-            if gap > tolerances.get(key, self.tolerance) * (norms[key] + base) + share * whole.sizes.get(key, 0.0)
+            if gap > tolerances.get(key, tolerance) * (norms[key] + base) + 4 * _FLOAT32 * whole.sizes.get(key, 0.0)
         }
 
     def _nudged(self, batch: Batch, like: Rehearsal, size: float, seed: int) -> Observation:
@@ -108,7 +127,7 @@ class Comparer:
             for variable in map(backing, self.step.model.trainable_variables):
                 signs = tf.cast(generator.integers(0, 2, variable.shape, np.int8) * 2 - 1, variable.dtype)
                 variable.assign(variable * (1 + size * signs))
-            return self._alone(batch, Rehearsal(like.same_noise, unbuild=like.unbuild))
+            return self._alone(batch, Rehearsal(unbuild=like.unbuild))
 
 
 def _distance(first: Observation, second: Observation, table: str, key: Any) -> float:

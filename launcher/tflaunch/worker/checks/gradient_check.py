@@ -1,39 +1,29 @@
-"""Running a few rows whole and cut, and comparing all that the step leaves.
+"""Finding the first way of sharing a step out that gives the result of one process.
 
-Some mathematics cannot be cut by rows, and the workers would then agree on a wrong model or on wrong logs. It is done
-again later, since a term that is zero at the start hides its fault.
+A few rows are run whole and cut, and all that the step leaves is compared. It is done again later, since a term that
+is zero at the start hides its fault.
 """
 
+import copy
 from contextlib import ExitStack, suppress
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
 
+from tflaunch.worker.checks import blame, shared_lookups
 from tflaunch.worker.checks.comparison import CannotRun, Comparer, Fault
 from tflaunch.worker.checks.rehearsal import Observation, rehearse
 from tflaunch.worker.core import collectives
+from tflaunch.worker.core.frames import is_from_keras
 from tflaunch.worker.core.runtime import run
-from tflaunch.worker.core.variables import backing
 from tflaunch.worker.step import batches
-from tflaunch.worker.step.cut import Cut, Rehearsal
+from tflaunch.worker.step.cut import Rehearsal
 from tflaunch.worker.step.feed import Batch
+from tflaunch.worker.step.plan import CutPlan, Way, layer_keys
 from tflaunch.worker.step.step import Step
 
 AT_STEPS = (0, 32, 1024)
-
-_FATAL = {
-    "added_losses": "the loss that {} adds is not a mean over rows (a sum or a variance over the batch, for example)",
-    "gradients": (
-        "the gradient of {} from the workers' parts is not the gradient from the whole batch. The loss or a layer "
-        "compares or sums rows (a contrastive loss, a batch statistic or a custom train_step, for example)"
-    ),
-    "changes": "the step sets {} from the rows that it sees, so each worker would set it differently",
-}
-_SUBJECTS = {
-    "added_losses": "the loss that {} adds",
-    "gradients": "the gradient of {}",
-    "changes": "the update of {}",
-    "logs": "the metric {}",
-}
+MORE_ROWS = 32
+MORE_TOLERANCE = 3e-2  # among so many rows, rounding often flips a ReLU
+MAX_TRIES = 16
 
 
 def is_wanted() -> bool:
@@ -42,134 +32,123 @@ def is_wanted() -> bool:
     return run.world > 1 and run.settings.training.gradient_check
 
 
-def build(step: Step, batch: Batch, *, rewind: bool) -> None:
-    """Make a model's variables without a trace, which must wait for what the check learns."""
-    with suppress(Exception):  # the real step will raise it, if it is not due to the few rows
-        rehearse(step, batch.part(0, min(batch.rows, 2)), None, Rehearsal(), rewind=rewind)
-        return
-    step.prepare(batch)
+def build(step: Step, batch: Batch, *, rewind: bool) -> bool:
+    """Make a model's variables without a trace, which must wait for what the check learns. False if that fails."""
+    for size in dict.fromkeys((min(batch.rows, 2), batch.rows)):
+        with suppress(Exception):  # the real step will raise it, if it is not due to the few rows
+            rehearse(step, batch.part(0, size), None, Rehearsal(), rewind=rewind)
+            return True
+    return False
 
 
-def find_shared_lookups(step: Step, batch: Batch, *, rewind: bool) -> None:
-    """Note in the plan which lookups are shared: those that give no more slices when every row is there twice."""
-    found: list[Any] = []
-    for size in dict.fromkeys(min(batch.rows, size) for size in (2, 4, -(-batch.rows // 2))):
-        with suppress(Exception):  # the step may need more rows
-            rows, once, twice = batch.part(0, size), Rehearsal(same_noise=True), Rehearsal(same_noise=True)
-            rehearse(step, rows, None, once, rewind=rewind)
-            if once.slices:
-                rehearse(step, batches.end_to_end([rows, rows]), None, twice, rewind=rewind)
-            found = _shared(step.model, once, twice)
-            break
-    step.plan.lookups = collectives.share(found)[0]
-
-
-def _shared(model: Any, once: Rehearsal, twice: Rehearsal) -> list[Any]:
-    found = []
-    for number, weight in enumerate(model.weights):
-        gradients = zip(*(record.slices.get(id(backing(weight)), []) for record in (once, twice)), strict=True)
-        kinds = [[0 < few == many for few, many in zip(*pair, strict=True)] for pair in gradients]
-        if any(map(any, kinds)):
-            found.append([number, kinds])
-    return found
-
-
-def check(step: Step, batch: Batch, *, rewind: bool, is_first: bool) -> bool:
-    """Settle the step's plan, or refuse the model. False if the batch has too few rows to tell."""
-    rows = collectives.share(batch.rows)[0]
+def check(step: Step, batch: Batch, *, rewind: bool) -> CutPlan | None:
+    """The step's plan if that is exact, and else the next that is. None if the batch has too few rows to tell."""
+    rows = batch.counts[0] if batch.counts else batch.rows
     if rows < 2:
-        return False
-    fault = None
+        return None
     with ExitStack() as unbuild:
-        search = _Search(Comparer(step, unbuild, same_batch=not batch.counts, rewind=rewind), is_first)
+        comparer = Comparer(step, unbuild, same_batch=not batch.counts, rewind=rewind)
         # The first size is uneven on purpose. The others are for steps that need pairs of rows, or a whole batch.
         for size in dict.fromkeys(min(rows, size) for size in (2 * run.world + 1, 4 * run.world, rows)):
             try:
-                fault = search.among(batch, rows, size)
-                break
+                return _Search(comparer, batch, rows, size).settle(copy.deepcopy(step.plan))
             except CannotRun as problem:
-                raised = f"the step raises {problem} when it is run eagerly"
-        else:
-            if step.trains:
-                run.notice(f"the gradient check is off: {raised}")
-            else:
-                step.plan.give_up_cutting(f"test_step cannot be checked: {raised} on a part of a batch", trains=False)
-    if fault and fault.is_fatal:
-        run.refuse(
-            f"this model cannot be trained exactly on {run.world} workers: {_FATAL[fault.table].format(fault.name)}. "
-            "Make it a mean over rows, or use --workers 1. To train all the same, with each worker's rows as a batch "
-            "of their own, add --no-gradient-check"
-        )
-    if fault:
-        subject = _SUBJECTS[fault.table].format(fault.name)
-        step.plan.give_up_cutting(f"{subject} depends on how the batch is cut", trains=step.trains)
-    return True
+                cause = f"the step cannot be checked, since it {problem} when it is run eagerly"
+    return step.plan.lowered(Way.WHOLE, cause)
+
+
+@dataclass
+class _Sample:
+    batch: Batch
+    whole: Observation
+    tolerance: float
 
 
 class _Search:
-    def __init__(self, comparer: Comparer, is_first: bool) -> None:
-        self.comparer, self.step, self.is_first = comparer, comparer.step, is_first
-        self.has_zero = False  # whether the last sample left a log of a custom step at zero
+    def __init__(self, comparer: Comparer, batch: Batch, rows: int, size: int) -> None:
+        self._comparer, self._step = comparer, comparer.step
+        self._batch, self._rows, self._size = batch, rows, size
+        self._samples: dict[tuple[int, int], _Sample] = {}
+        self._failed_on = self._first = self._sample(0, size)
 
-    def among(self, batch: Batch, rows: int, size: int) -> Fault | None:
-        """The fault that shows on two sets of `size` rows. On one alone, rounding can flip a ReLU."""
-        faults: list[Fault] = []
-        for start in sorted({0, rows - size}):
-            if not (fault := self._find(batches.from_chief(batch, start, size))):
-                break
-            faults.append(fault)
-        else:
-            return min(faults, key=lambda fault: fault.is_fatal)
-        # A count, as of errors, can be zero on a few rows however it is cut. Training has room for one worker's rows.
-        more = -(-rows // run.world) if self.step.trains else rows
-        if not any(collectives.share(self.has_zero)):
-            return None
-        if not faults and more > size:
-            with suppress(CannotRun):
-                faults = list(filter(None, [self._find(batches.from_chief(batch, 0, more))]))
-        return next((fault for fault in faults if fault.table == "logs"), None)
-
-    def _find(self, batch: Batch) -> Fault | None:
-        step, compare = self.step, self.comparer.compare
-        whole = self._outcome(batch)
-        self.has_zero = not step.is_stock and not all(value.any() for _, value in whole.logs.values())
-        if step.trains and step.plan.lookups is None:
-            step.plan.lookups = []
-            if any(collectives.share(bool(whole.record.slices))):
-                find_shared_lookups(step, batch, rewind=self.comparer.rewind)
-        if not step.trains and not step.is_stock:  # an error in the cut run would leave the other workers waiting
-            own = Cut.evenly(batch.rows, replace(step.plan, uncut=False))
-            self.comparer.whole(batch.part(own.start, own.size), updates=False)
-        fault = compare(batch, whole, replace(step.plan, uncut=False))
-        if not fault or self._agrees_in_blocks(batch, whole, fatal=False):
-            return None
-        if not step.trains:
-            return fault
-        # An update can blow up rounding errors, so a refusal never rests on one.
-        whole, plan = self.comparer.whole(batch, updates=False), replace(step.plan, uncut=False)
-        fatal = compare(batch, whole, plan, fatal=True)
-        if not fatal or self._agrees_in_blocks(batch, whole, fatal=True):
-            return fault
-        if not whole.record.draws:
-            return fatal
-        fault = compare(batch, self.comparer.whole(batch, updates=False, same_noise=True), plan, fatal=True)
-        fault = fault or compare(batch, self._outcome(batch, same_noise=True), plan)
-        if not fault:
-            run.notice(
-                "the model's random draws do not follow the rows of the batch, "
-                "so the result is only statistically equal to that of one process"
+    def settle(self, plan: CutPlan) -> CutPlan:
+        step = self._step
+        if plan.way == Way.ROWS and plan.lookups is None:
+            has_slices = any(collectives.share(bool(self._first.whole.record.slices)))
+            plan.lookups = (
+                shared_lookups.find(step, self._first.batch, rewind=self._comparer.rewind) if has_slices else []
             )
+        for _ in range(MAX_TRIES):
+            if not (fault := self._fault_of(plan)):
+                return plan
+            sample = self._failed_on
+            if exact := next((other for other in self._variants(plan, fault) if not self._fault_of(other)), None):
+                return exact
+            plan = self._after_rows(plan, fault) if plan.way == Way.ROWS else self._after_calls(plan, fault, sample)
+            if plan.uncut:
+                return plan
+        return plan.lowered(Way.WHOLE, plan.cause or "many added losses are not means over rows")
+
+    def _variants(self, plan: CutPlan, fault: Fault) -> list[CutPlan]:
+        """The same way, with random values in another order, or with the compiled loss computed on all rows."""
+        draws, has_loss = bool(self._first.whole.record.draws), getattr(self._step.model, "loss", None) is not None
+        changes = [{"in_blocks": True}] * (draws and not plan.in_blocks and not fault.is_error)
+        if plan.way == Way.ROWS and has_loss and not plan.whole_loss and not fault.added:
+            changes += [{"whole_loss": True, **change} for change in [{}, *changes]]
+        return [replace(copy.deepcopy(plan), **change) for change in changes]  # type: ignore[arg-type]
+
+    def _after_rows(self, plan: CutPlan, fault: Fault) -> CutPlan:
+        if fault.added and not set(fault.added) & set(plan.summed):
+            return replace(plan, summed=[*plan.summed, *fault.added])
+        code = blame.own_code(self._step)
+        return plan.lowered(Way.CALLS, fault.description + (f", in {code}" if code and not fault.is_error else ""))
+
+    def _after_calls(self, plan: CutPlan, fault: Fault, sample: _Sample) -> CutPlan:
+        layers, key_of = self._step.model._flatten_layers(), layer_keys(self._step.model)
+        suspects = blame.suspects(self._comparer, sample.batch, plan)
+        culprit = next((layer for layer in suspects if key_of(layer) not in plan.whole_layers), None)
+        if culprit is None:
+            return plan.lowered(Way.WHOLE, plan.cause if plan.whole_layers else fault.description)
+        # What one layer of the script's own class does, the others will do too.
+        alike = [layer for layer in layers if type(layer) is type(culprit) and not is_from_keras(culprit)]
+        cause = plan.cause if plan.whole_layers else f"{blame.name_layer(culprit)} needs all rows of the batch"
+        keys = dict.fromkeys([*plan.whole_layers, *map(key_of, [culprit, *alike])])
+        return replace(plan, whole_layers=list(keys), cause=cause)
+
+    def _fault_of(self, plan: CutPlan) -> Fault | None:
+        if fault := self._fault_among(self._size, plan):
+            return fault
+        with suppress(CannotRun):
+            return self._fault_among(more, plan) if (more := self._more_rows()) > self._size else None
+        return None
+
+    def _more_rows(self) -> int:
+        """A few rows may hold no pair with the same label, or no error to count, so the script's own code gets more."""
+        step, logs = self._step, self._first.whole.logs.values()
+        if any(collectives.share(not step.is_stock and not all(value.any() for _, value in logs))):
+            # Training has room for one worker's rows.
+            return min(self._rows, max(MORE_ROWS, -(-self._rows // run.world))) if step.trains else self._rows
+        return min(self._rows, MORE_ROWS) if blame.own_code(step) else 0
+
+    def _fault_among(self, size: int, plan: CutPlan) -> Fault | None:
+        """The fault that shows on two sets of `size` rows. On one alone, rounding can flip a ReLU."""
+        faults = []
+        for start in sorted({0, self._rows - size}):
+            sample = self._sample(start, size)
+            if not (fault := self._comparer.compare(sample.batch, sample.whole, plan, sample.tolerance)):
+                return None
+            faults.append((fault, sample))
+            if fault.is_error:
+                break
+        fault, self._failed_on = faults[0]
         return fault
 
-    def _outcome(self, batch: Batch, *, same_noise: bool = False) -> Observation:
-        with suppress(CannotRun):  # it may be only the optimizer that cannot run eagerly
-            return self.comparer.whole(batch, updates=True, same_noise=same_noise)
-        return self.comparer.whole(batch, updates=False, same_noise=same_noise)
-
-    def _agrees_in_blocks(self, batch: Batch, whole: Observation, *, fatal: bool) -> bool:
-        """Whether the cut is right with random values in another order. If so, the plan takes that over."""
-        plan = replace(self.step.plan, in_blocks=True, uncut=False)
-        if not self.is_first or not whole.record.draws or self.comparer.compare(batch, whole, plan, fatal=fatal):
-            return False
-        self.step.plan.in_blocks = True
-        return True
+    def _sample(self, start: int, size: int) -> _Sample:
+        if (start, size) not in self._samples:
+            batch, comparer = batches.from_chief(self._batch, start, size), self._comparer
+            try:
+                whole = comparer.whole(batch, Rehearsal(unbuild=comparer.unbuild))
+            except CannotRun:  # it may be only the optimizer that cannot run eagerly
+                whole = comparer.whole(batch, Rehearsal())
+            self._samples[start, size] = _Sample(batch, whole, MORE_TOLERANCE if size > self._size else 0.0)
+        return self._samples[start, size]

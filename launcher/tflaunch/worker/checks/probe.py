@@ -30,8 +30,8 @@ def recording(step: Step, batch: Batch) -> Iterator[None]:
             factor = 1 + nudge * 2**-23 * generator.choice([-1, 1], variable.shape)
             variable.assign(variable * tf.cast(factor, variable.dtype))
     if number == 1 and not batch.counts:
-        cut = Cut.evenly(batch.rows, step.plan) if run.world > 1 else None
-        with suppress(Exception):  # a step that cannot run eagerly is judged by its weights alone
+        with suppress(Exception), collectives.lockstep():  # a step that cannot run eagerly is judged by its weights
+            cut = Cut.of_step(batch.leaves, step.plan) if run.world > 1 else None
             _record("gradients", list(rehearse(step, batch, cut, Rehearsal(), rewind=False).gradients.values()))
     yield
     weights = [(name_of(variable), variable) for variable in distinct({"": step.model.weights})[""]]

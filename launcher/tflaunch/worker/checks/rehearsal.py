@@ -15,6 +15,7 @@ from tflaunch.worker.core.variables import backing, is_variable, name_of
 from tflaunch.worker.step import cut as cuts
 from tflaunch.worker.step.cut import Cut, Rehearsal
 from tflaunch.worker.step.feed import Batch
+from tflaunch.worker.step.plan import layer_keys
 from tflaunch.worker.step.step import BALLOT, Step
 
 Table = dict[Any, tuple[str, Any]]  # a name for the user and a value, under a key that each rehearsal repeats
@@ -30,6 +31,8 @@ class Observation:
     changes: Table = field(default_factory=dict)  # to variables
     logs: Table = field(default_factory=dict)  # and the changes to metrics' variables
     sizes: dict[Any, float] = field(default_factory=dict)  # the norm of each changed variable
+    has_local_state: bool = False  # as under --local-batchnorm
+    nudged: list["Observation"] = field(default_factory=list)  # the same run with other rounding
 
     @property
     def overflows(self) -> bool:
@@ -43,7 +46,8 @@ def rehearse(step: Step, batch: Batch, cut: Cut | None, record: Rehearsal, *, re
     try:
         with record.at_end, undone() as record.before, cuts.rehearsing(record), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the real step will give them
-            logs, _ = step.body(batch.structure, batch.leaves, cut, tf.zeros([run.world, BALLOT]))
+            with tf.summary.record_if(False):
+                logs, _ = step.body(batch.structure, batch.leaves, cut, tf.zeros([run.world, BALLOT]))
             return _observe(step.model, cut, record, logs)
     finally:
         tf.config.run_functions_eagerly(eager)
@@ -72,14 +76,15 @@ def _sketch(array: Any) -> Any:
 
 @np.errstate(all="ignore")  # float16 may overflow until the loss scale has come down
 def _observe(model: Any, cut: Cut | None, record: Rehearsal, logs: Any) -> Observation:
-    seen = Observation(record)
+    seen, key_of = Observation(record, has_local_state=bool(cut and cut.notes.local_state)), layer_keys(model)
     for number, (variable, gradient) in enumerate(record.gradients):
         seen.gradients[number] = name_of(variable), _sketch(_numbers(gradient))
     record.gradients.clear()
     for layer in model._flatten_layers():
         for number, loss in enumerate(layer._losses):
             total = tf.reduce_sum(tf.cast(loss, tf.float32))
-            seen.added_losses[id(layer), number] = layer.name, _sketch(_numbers(cut.average(total) if cut else total))
+            total = cut.average(total) if cut and not cut.is_whole else total
+            seen.added_losses[f"{key_of(layer)} {number}"] = layer.name, _sketch(_numbers(total))
     for path, value in keras.tree.flatten_with_path(logs):
         is_tensor = isinstance(value, tf.Tensor) or is_variable(value)
         if isinstance(value, int | float | np.number) or (is_tensor and value.dtype != tf.string):

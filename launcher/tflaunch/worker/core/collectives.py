@@ -15,6 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from tflaunch.worker.core import strategy
+from tflaunch.worker.core.frames import error_and_line
 from tflaunch.worker.core.local import Local
 from tflaunch.worker.core.runtime import run
 
@@ -31,6 +32,7 @@ _CHUNK = 2**24
 
 _compiling = Local(False)
 is_compiling = _compiling.get
+_lockstep = Local[list[str] | None](None)  # what has gone wrong under it
 _timing = Local[tuple[Any, list[Tensor]] | None](None)  # a graph, and the seconds of its exchanges
 
 
@@ -44,6 +46,41 @@ def timed() -> Iterator[list[Tensor]]:
     seconds: list[Tensor] = []
     with _timing.set((current_graph(), seconds)):
         yield seconds
+
+
+class Apart(Exception):
+    """Under `lockstep`, a worker has raised an error, or has come to another exchange than the others."""
+
+
+@contextmanager
+def lockstep() -> Iterator[None]:
+    """Run eager code that may fail on one worker alone. All then raise `Apart`, and none is left in an exchange."""
+    problems: list[str] = []
+    try:
+        with _lockstep.set(problems):
+            yield
+    except Exception as error:
+        _agree_on_next(problems, {"raises": error_and_line(error)})
+    _agree_on_next(problems, {"next": None})
+    if problems:
+        raise Apart(problems[0])
+
+
+def _agree_on_next(problems: list[str], own: dict[str, Any]) -> None:
+    if not problems:
+        with _lockstep.set(None):
+            answers = share(own)
+        problems += [f"raises {answer['raises']}" for answer in answers if "raises" in answer]
+        problems += ["gives the workers tensors of different shapes"] * (odd_one(answers) is not None)
+
+
+def _announce(flat: Tensor) -> None:
+    if (problems := _lockstep.get()) is not None:
+        if not tf.executing_eagerly():
+            raise Apart("an exchange lies in a function that cannot run eagerly")
+        _agree_on_next(problems, {"next": [flat.dtype.name, flat.shape[0]]})
+        if problems:
+            raise Apart(problems[0])
 
 
 def _clock_after(tensor: Tensor) -> Tensor:
@@ -98,11 +135,13 @@ def add_up(flat: Tensor, *, on_host: bool = False, alike: bool = False) -> Tenso
     if size and size * flat.dtype.size * run.world <= GATHER_BELOW and not run.settings.nccl:
         # A ring reduction goes round twice, and a gather once. Every worker then adds in the same order.
         return tf.add_n(tf.split(line_up(flat, on_host=on_host), run.world))
+    _announce(flat)
     return _collective(tf.raw_ops.CollectiveReduceV2, flat, on_host, merge_op="Add", final_op="Id")
 
 
 def line_up(flat: Tensor, *, on_host: bool = False) -> Tensor:
     """Every worker's vector, end to end in rank order. They must be equally long."""
+    _announce(flat)
     return _collective(tf.raw_ops.CollectiveGatherV2, flat, on_host)
 
 

@@ -5,6 +5,7 @@ import inspect
 import os
 import sys
 import sysconfig
+import traceback
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -51,3 +52,23 @@ def call_site() -> str:
             lines.append(f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}")
         frame = frame.f_back
     return " < ".join(lines)
+
+
+def error_and_line(error: BaseException) -> str:
+    """An error's class, with the last line of the user's code on its way."""
+    lines = [
+        f" at {os.path.basename(frame.f_code.co_filename)}:{line}"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if is_user_file(frame.f_code.co_filename)
+    ]
+    return type(error).__name__ + "".join(lines[-1:])
+
+
+def defined_at(function: Any) -> str | None:
+    """The line at which the user's code defines a function or a method."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return (
+        f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}"
+        if code and is_user_file(code.co_filename)
+        else None
+    )

@@ -109,8 +109,9 @@ class FitState:
         stepper, saved = stepper_of(self._model), origin.claim.saved
         if stepper.step.draws_statefully:
             run.notice(
-                "the model draws from tf.random's stateful ops, whose state a checkpoint cannot hold. After a recovery "
-                "the result is only statistically equal. keras.random with a SeedGenerator resumes exactly"
+                "the model uses stateful ops of tf.random whose state a checkpoint cannot hold: a shuffle, a choice, or "
+                "a draw in a nested function, branch or loop, or under XLA. After a recovery the result is only "
+                "statistically equal. keras.random with a SeedGenerator resumes exactly"
             )
         # A callback that unfreezes layers makes a new train function. A resume does not run that callback again.
         remade = stepper is not self._first_stepper or bool(saved and saved.content.trainable)

@@ -25,6 +25,7 @@ from tflaunch.worker.core.upstream import overwrite
 from tflaunch.worker.identity import agreement, call
 from tflaunch.worker.loops.fit_state import FitState, Origin
 from tflaunch.worker.loops.stepping import model_state, stepper_of
+from tflaunch.worker.loops.ways import numbered_calls
 from tflaunch.worker.step import inputs
 from tflaunch.worker.step.feed import Source
 
@@ -121,6 +122,7 @@ class Fit:
     def _find_origin(self, subject: call.Subject) -> Origin:
         arguments, first_random = self._arguments, random_state()
         claim = catalog().claim(subject, FitContent, self._data_fingerprints[run.rank])
+        numbered_calls().append(claim.number)
         saved, self._saves_first_step = claim.saved, claim.saves_first_step
         # The checkpoint knows better than the script's own resume logic.
         arguments.update(initial_epoch=claim.call["initial_epoch"], epochs=claim.call["epochs"])
@@ -207,6 +209,7 @@ class Fit:
     def _on_train_end(self, theirs: Any, logs: Any = None) -> None:
         run.progress.enter("prepare")
         if not self._state.was_finished:
+            stepper_of(self.model).end_fit()
             guard.compare_weights(model_state(self.model)["weights"])
             self._note_weights()
             if self._origin:

@@ -11,6 +11,7 @@ from tflaunch.worker.checks import gradient_check, guard
 from tflaunch.worker.core.runtime import run
 from tflaunch.worker.loops.stepping import stepper_of
 from tflaunch.worker.step.feed import Batch, Feed, Source
+from tflaunch.worker.step.plan import Way
 
 
 class Replay:
@@ -85,10 +86,12 @@ class Replay:
         model, stepper = self._model, stepper_of(self._model)
         if batch := feed.peek() or (feed.filler() if feed.source.own else None):
             self.has_built = True
-            batch = Batch(batch.leaves, batch.structure, counts=[1] * run.world if feed.source.own else None)
+            step = stepper.step
+            is_own = feed.source.own and step.plan.way == Way.ROWS
+            batch = Batch(batch.leaves, batch.structure, counts=[1] * run.world if is_own else None)
             if not model.run_eagerly:
-                stepper.step.prepare(batch, stepper.specs(feed))
+                (step.prepare if step.count else step.prepare_whole)(batch, stepper.specs(feed))
                 return
-            gradient_check.build(stepper.step, batch, rewind=not feed.source.traits.runs_python)
+            gradient_check.build(step, batch, rewind=not feed.source.traits.runs_python)
             if model.optimizer and not model.optimizer.built and self._saved.variables["optimizer"]:
                 model.optimizer.build(model.trainable_variables)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
 from contextlib import nullcontext
 from dataclasses import asdict
 from typing import Any
@@ -11,13 +10,15 @@ import keras
 import tensorflow as tf
 
 from tflaunch.worker.checks import gradient_check, guard, probe
+from tflaunch.worker.core import collectives
 from tflaunch.worker.core.runtime import run
 from tflaunch.worker.core.upstream import keras_release
 from tflaunch.worker.core.variables import distinct
+from tflaunch.worker.loops.ways import Ways
 from tflaunch.worker.step import batches
-from tflaunch.worker.step.cut import CutPlan
 from tflaunch.worker.step.feed import Batch, Feed
 from tflaunch.worker.step.pipelines import Traits
+from tflaunch.worker.step.plan import CutPlan, Way
 from tflaunch.worker.step.step import Ballot, Step
 
 
@@ -35,7 +36,8 @@ class Stepper:
     """Runs the steps of one compiled `train_step` or `test_step`, with all that goes on around them."""
 
     def __init__(self, step: Step) -> None:
-        self.step = step
+        self.step, self._ways = step, Ways(step, "training" if step.trains else "validation")
+        self._largest: Batch | None = None  # of late, for a last check
         self._needs_aligning = True
         self.votes = [0]
         self._waited_since = 0.0  # for peers, since the last step
@@ -44,6 +46,11 @@ class Stepper:
 
     def begin_fit(self) -> None:
         self._needs_aligning = True
+
+    def end_fit(self) -> None:
+        batch, self._largest = self._largest, None
+        if batch:
+            self._ways.check_at_end(batch, rewind=self._rewinds)
 
     def note_wait(self, seconds: float) -> None:
         self._waited_since = seconds
@@ -75,21 +82,25 @@ class Stepper:
         step, checks = self.step, self.step.trains and run.world > 1
         self._rewinds = not traits.runs_python
         if step.trains:
-            due = checks and (self._needs_aligning or step.count in gradient_check.AT_STEPS)
+            due = checks and (self._needs_aligning or self._ways.is_due(step.count, batch))
         else:
-            due = run.world > 1 and feed is not None and feed.taken == 1 and self._follow_training()
+            due = run.world > 1 and feed is not None and feed.taken == 1 and self._follow_training(batch)
         prepares = due or step.count == 0 or not step.is_traced(batch)
         with run.progress.doing("prepare") if prepares else nullcontext():
             if due:
                 self._check(batch) if step.trains else self._check_validation(batch)
             guarded = run.settings.training.guard and not batch.counts
-            batch = self._prepare(batch, specs)  # before the input moves on: building draws seeds
             self.last_fingerprint = guard.fingerprint_batch(batch, traits) if guarded else None
+            batch = self._prepare(batch, traits, specs)  # before the input moves on: building draws seeds
             if feed:
                 feed.read_during_step()
             ballot = Ballot(*(self.last_fingerprint or guard.Fingerprint()), run.reporter.vote)
             with probe.recording(step, batch) if step.trains and run.is_verifying else nullcontext():
-                logs, ballots = step.run(batch, ballot, specs)
+                try:
+                    logs, ballots = step.run(batch, ballot, specs)
+                except Exception as error:
+                    self._ways.go_down_if_due_to_cut(error, batch)
+                    raise
             if feed:
                 feed.settle()
         guard.compare_batches(ballots)
@@ -97,6 +108,8 @@ class Stepper:
         if not step.trains:
             run.progress.tick()
             return logs
+        if checks and step.count <= gradient_check.AT_STEPS[-1]:
+            self._largest = max(batch, self._largest or batch, key=lambda one: (one.counts or [one.rows])[0])
         if prepares or not feed:
             run.progress.stepped(logs, counts=counts)
         else:
@@ -107,59 +120,67 @@ class Stepper:
                 guard.compare_weights(model_state(step.model)["weights"])
         return logs
 
-    def _prepare(self, batch: Batch, specs: Any) -> Batch:
+    def _prepare(self, batch: Batch, traits: Traits, specs: Any) -> Batch:
         """Trace the step, and give the batch to run it on."""
-        step, uncut = self.step, self.step.plan.uncut
-        if uncut and batch.counts:
-            batch = batches.from_all(batch) or batch
-            if batch.counts:
-                run.notice(
-                    "the workers' own batches differ in shape, so they cannot be run as one, and what depends on how "
-                    "the batch is cut is not that of one process. Pad them to one length, or use --input slice"
-                )
-        if not step.model.run_eagerly:
-            step.prepare(batch, specs)
-        return batch if step.plan.uncut == uncut else self._prepare(batch, specs)
+        step, way = self.step, self.step.plan.way
+        if way != Way.ROWS and run.world > 1:
+            batch = _as_one(batch, traits)
+        try:
+            if not step.model.run_eagerly:
+                step.prepare(batch, specs)
+        except Exception as error:
+            if step.plan.way == way:
+                self._ways.go_down_if_due_to_cut(error, batch)
+                raise
+            self._ways.announce()
+            return self._prepare(batch, traits, specs)
+        return batch
 
     def _check(self, batch: Batch) -> None:
-        step, model, wanted = self.step, self.step.model, gradient_check.is_wanted()
-        if step.count == 0:  # a checkpoint's plan may be that of a script before an edit
-            step.plan = CutPlan(step.plan.in_blocks, step.plan.fixed)
+        step, model = self.step, self.step.model
         if self._needs_aligning:
             self._needs_aligning = False
-            _refuse_stateful_layers(model)
-            if step.count == 0 and not all(layer.built for layer in model._flatten_layers()):
-                gradient_check.build(step, batch, rewind=self._rewinds)
+            is_built = all(layer.built for layer in model._flatten_layers())
+            if step.count == 0 and not is_built and not gradient_check.build(step, batch, rewind=self._rewinds):
+                step.prepare_whole(batch)
             guard.align([variable for group in model_state(model).values() for variable in group])
-        is_due = step.count in gradient_check.AT_STEPS or step.plan.lookups is None
-        if wanted and is_due and (batch.counts or not step.plan.uncut):
-            gradient_check.check(step, batch, rewind=self._rewinds, is_first=step.count == 0)
-        if step.plan.lookups is None:
-            gradient_check.find_shared_lookups(step, batch, rewind=self._rewinds)
+        self._ways.settle(step.count, batch, rewind=self._rewinds)
 
     @property
     def _training(self) -> Stepper:
         """The stepper that this one validates. An `evaluate` before any training follows itself."""
         return getattr(self.step.model.train_function, "stepper", self)
 
-    def _checks_passed(self) -> int:
-        return bisect_right(gradient_check.AT_STEPS, self._training.step.count)
-
-    def _follow_training(self) -> bool:
+    def _follow_training(self, batch: Batch) -> bool:
         """Take the plan that is kept with the training's, and so in its checkpoints. True if a check is due."""
         if self._training is not self:
             self.step.plan = CutPlan(**self._training.step.plan.validation)
-        plan = self.step.plan
-        return not plan.uncut and plan.checks < self._checks_passed() and gradient_check.is_wanted()
+        return self._ways.is_due(self._training.step.count, batch)
 
     def _check_validation(self, batch: Batch) -> None:
         step, training = self.step, self._training
-        rewind = self._rewinds and training._rewinds
-        if gradient_check.check(step, batch, rewind=rewind, is_first=not step.plan.checks):
-            step.plan.checks = self._checks_passed()
-            step.model.reset_metrics()  # the pass has just begun, and a metric may keep state outside its variables
+        self._ways.settle(training.step.count, batch, rewind=self._rewinds and training._rewinds)
+        step.model.reset_metrics()  # the pass has just begun, and a metric may keep state outside its variables
         if training is not self:
             training.step.plan.validation = asdict(step.plan)
+
+
+def _as_one(batch: Batch, traits: Traits) -> Batch:
+    """The same whole batch on every worker."""
+    if batch.counts:
+        if whole := batches.from_all(batch):
+            return whole
+        run.notice(
+            "the workers' own batches differ in shape, so they cannot be run as one, and what depends on how "
+            "the batch is cut is not that of one process. Pad them to one length, or use --input slice"
+        )
+    elif traits.races or (traits.varies and len(set(map(tuple, _fingerprints(batch, traits)))) > 1):
+        return batches.from_chief(batch, 0, batch.rows)  # each has augmented it in its own way
+    return batch
+
+
+def _fingerprints(batch: Batch, traits: Traits) -> list[Any]:
+    return collectives.share(guard.fingerprint_batch(batch, traits))
 
 
 def stepper_of(model: Any) -> Stepper:
@@ -167,10 +188,3 @@ def stepper_of(model: Any) -> Stepper:
     if not hasattr(model.train_function, "stepper"):
         run.refuse("the model has its own train_function, which cannot be shared out. Override train_step instead")
     return model.train_function.stepper
-
-
-def _refuse_stateful_layers(model: Any) -> None:
-    for layer in model._flatten_layers():
-        if getattr(layer, "stateful", False):
-            reason = f"{layer.name} keeps a state for each row of the batch"
-            run.refuse(f"{reason}, so the batch cannot be cut. Use --workers 1")

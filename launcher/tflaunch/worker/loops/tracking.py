@@ -20,6 +20,7 @@ from tflaunch.worker.core.values import scalars
 from tflaunch.worker.core.variables import distinct, is_variable
 from tflaunch.worker.identity.call import Subject
 from tflaunch.worker.loops import custom_loops
+from tflaunch.worker.loops.ways import numbered_calls
 
 
 class Loop:
@@ -31,6 +32,7 @@ class Loop:
         collectives.meet(f"a tracked loop ({call_site()})")
         self._claim = catalog().claim(subject, LoopContent)
         self.number, self.saved, self._is_first = self._claim.number, self._claim.saved, self._claim.saves_first_step
+        numbered_calls().append(self.number)
         artifacts().begin_fit(self.number, self.saved)
 
     def restore(self, objects: dict[str, Any]) -> None:

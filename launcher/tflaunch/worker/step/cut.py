@@ -3,10 +3,14 @@
 One rule ties the corrections together. A worker's loss, gradients and logs are *estimates of the global ones*, made
 from its own rows, and the global value is their average, weighted by rows. A mean over rows obeys the rule unaided,
 which is why added losses and custom steps need no help. Whatever does not obey it is corrected until it does.
+
+Where the step sees the whole batch, the same rule joins its gradients, with equal weights. What is computed whole is
+the same on every worker, and so its own average. What flows back into a cut call is scaled up by the worker count.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -14,32 +18,16 @@ from typing import Any
 
 import tensorflow as tf
 from keras.src.backend.common import masking
+from tensorflow.python.framework.func_graph import FuncGraph
+from tensorflow.python.ops import control_flow_util
+from typing_extensions import Self
 
 from tflaunch.worker.core import collectives, strategy
 from tflaunch.worker.core.collectives import Tensor
 from tflaunch.worker.core.local import Local
 from tflaunch.worker.core.runtime import run
-
-
-@dataclass
-class CutPlan:
-    """What the gradient check has learned about a step. Checkpoints hold it, so each field needs a default."""
-
-    in_blocks: bool = False  # whether a draw for k times the rows is k batches end to end, or k values for each row
-    fixed: list[list[int]] = field(default_factory=list)  # shapes whose first dimension is not the batch
-    # For each table with a shared lookup: its place among the weights, and for each gradient which lookups are shared.
-    lookups: list[Any] | None = None
-    uncut: bool = False  # whether every worker runs the whole batch
-    checks: int = 0  # of a validation: how many of the training's checks it has followed
-    validation: dict[str, Any] = field(default_factory=dict)  # of a training: the plan of its validation
-
-    def give_up_cutting(self, reason: str, *, trains: bool) -> None:
-        if not self.uncut:
-            self.uncut, what = True, "training" if trains else "validation"
-            run.notice(
-                f"{reason}, so every worker runs the whole batch in {what}. That gives the result of one process, "
-                f"but {what} is no faster than there, and each worker needs the memory for a whole batch"
-            )
+from tflaunch.worker.step.plan import CannotCut, CutPlan, Way, layer_keys
+from tflaunch.worker.step.trail import Trail
 
 
 @dataclass
@@ -51,6 +39,7 @@ class Rehearsal:
     draws: list[list[int]] = field(default_factory=list)
     gradients: list[tuple[Any, Tensor]] = field(default_factory=list)
     built: bool = False
+    trail: Trail | None = None  # if it is to follow the calls of layers
     slices: dict[int, list[list[int]]] = field(default_factory=dict)  # by table, gradient and lookup: how many
     unbuild: ExitStack | None = None  # optimizers run only if this is given, and stay built until it is closed
     at_end: ExitStack = field(default_factory=ExitStack)
@@ -68,6 +57,7 @@ class Notes:
     local_state: dict[int, Any] = field(default_factory=dict)
     joined: set[int] = field(default_factory=set)  # gradients: the ids of the variables whose gradients are global
     gradients_of: list[int] = field(default_factory=list)  # lookups: a table's id for each gradient taken of it
+    whole_lookups: dict[int, bool] = field(default_factory=dict)  # lookups: of those not cut, by turn, whether nested
     in_compiled_loss: bool = False  # losses: whether the loss given to `compile` is being computed
     needs_all_rows: bool = False  # losses: whether the loss just computed reduces the batch itself
     whole_loss: bool = False  # losses: whether a loss has been computed on all workers' rows
@@ -85,6 +75,8 @@ class Cut:
 
     Sizes are ints where the trace knows the batch size, and tensors otherwise.
     """
+
+    is_whole = False  # whether the code under it sees every row
 
     def __init__(
         self, rows: Any, start: Any, count: Any, plan: CutPlan, *, same_batch: bool, already_cut: bool = False
@@ -106,11 +98,7 @@ class Cut:
         self._pending: list[tuple[Sequence[Tensor], Callable[[list[Tensor]], object]]] = []
 
     @classmethod
-    def evenly(cls, rows: Any, plan: CutPlan, *, same_batch: bool = True) -> Cut:
-        if plan.uncut:  # all run every row, and only the chief's count. So they agree where rounding differs too.
-            cut = cls(rows, 0 * rows, rows * int(run.is_chief), plan, same_batch=True)
-            cut.size, cut.weight, cut.inverse = rows, tf.constant(float(run.is_chief)), tf.constant(1.0)
-            return cut
+    def evenly(cls, rows: Any, plan: CutPlan, *, same_batch: bool = True) -> Self:
         each, extra = rows // run.world, rows % run.world
         if isinstance(rows, int):
             start, count = run.rank * each + min(run.rank, extra), each + (run.rank < extra)
@@ -118,13 +106,49 @@ class Cut:
             start, count = run.rank * each + tf.minimum(run.rank, extra), each + tf.cast(run.rank < extra, tf.int32)
         return cls(rows, start, count, plan, same_batch=same_batch)
 
+    @classmethod
+    def of_step(cls, leaves: Sequence[Any], plan: CutPlan, *, same_batch: bool = True) -> Cut:
+        if plan.way != Way.ROWS:
+            return WholeCut(plan)
+        if len(first_dimensions(leaves) - {None}) > 1:
+            raise CannotCut("the tensors of a batch differ in their first dimension")
+        first = next((leaf for leaf in leaves if leaf.shape.rank), None)
+        if first is None:
+            raise CannotCut("a batch has no rows")
+        return cls.evenly(count_rows(first), plan, same_batch=same_batch)
+
+    @property
+    def outer(self) -> Cut:
+        """The cut of the step, which joins its gradients."""
+        return self
+
     def begin_step(self, model: Any, *, is_stock: bool, defers_updates: bool) -> None:
         self.model, self.is_stock, self.updates = model, is_stock, [] if defers_updates else None
+
+    @functools.cached_property
+    def key_of(self) -> Callable[[Any], str]:
+        return layer_keys(self.model) if self.outer is self else self.outer.key_of
+
+    def give_up(self, cause: str) -> None:
+        """For what only a trace shows, and shows on every worker. The step is then traced again, with nothing cut."""
+        if not self.plan.uncut:
+            self.plan.uncut, self.plan.cause = True, cause
+            raise CannotCut(cause)
 
     @property
     def at_top_level(self) -> bool:
         """Whether this is no nested function or branch, whose tensors cannot wait for the end of the step."""
         return self.graph is collectives.current_graph()
+
+    @property
+    def is_in_line(self) -> bool:
+        """Whether this is the step itself or a tf.function in it, and no loop, branch or function compiled by XLA."""
+        graph = collectives.current_graph()
+        while graph is not self.graph and graph is not None and graph.building_function:
+            if type(graph) is not FuncGraph or control_flow_util.GraphOrParentsInXlaContext(graph):
+                return False
+            graph = graph.outer_graph
+        return True
 
     def weighted(self, value: Tensor) -> Tensor:
         """This worker's part of the average over workers."""
@@ -140,6 +164,10 @@ class Cut:
     def unweighted(self, value: Tensor) -> Tensor:
         """Turn a sum over this worker's rows into an estimate of the sum over all."""
         return value * tf.cast(self.inverse, value.dtype)
+
+    def to_own_gradient(self, part: Tensor) -> Tensor:
+        """Scale this worker's rows of a gradient that is the same on all workers."""
+        return self.unweighted(part)
 
     def average(self, value: Tensor) -> Tensor:
         """The global value. Under the rule above, the gradient of an average is the average of the gradients."""
@@ -176,7 +204,7 @@ class Cut:
     def _join(self, own: Tensor, counts: Tensor) -> Tensor:
         joined = collectives.concatenate(tf.stop_gradient(own), counts)
         if own.dtype.is_floating:
-            zeros = self.unweighted(own - tf.stop_gradient(own))[: counts[run.rank]]
+            zeros = self.to_own_gradient(own - tf.stop_gradient(own))[: counts[run.rank]]
             edges = [[tf.reduce_sum(counts[: run.rank]), tf.reduce_sum(counts[run.rank + 1 :])]]
             joined = tf.stop_gradient(joined) + tf.pad(zeros, edges + [[0, 0]] * (own.shape.rank - 1))
         return tf.ensure_shape(joined, [None, *own.shape[1:]])
@@ -198,6 +226,51 @@ class Cut:
             for tensors, then in pending:
                 then(sums[: len(tensors)])
                 del sums[: len(tensors)]
+
+
+class WholeCut(Cut):
+    """Of a step that sees the whole batch. With nothing cut only the chief counts, so rounding cannot part the workers."""
+
+    is_whole = True
+
+    def __init__(self, plan: CutPlan) -> None:
+        place = (1, 0, int(run.is_chief)) if plan.uncut else (run.world, run.rank, 1)
+        super().__init__(*place, plan, same_batch=True)
+
+
+class CallCut(Cut):
+    """Of one call in a step that sees the whole batch."""
+
+    _outer: Cut
+
+    @classmethod
+    def within(cls, outer: Cut, rows: Any) -> Self:
+        cut = cls.evenly(rows, outer.plan)
+        cut._outer, cut.notes, cut.model = outer, outer.notes, outer.model
+        return cut
+
+    @property
+    def outer(self) -> Cut:
+        return self._outer
+
+    @property
+    def all_counts(self) -> Tensor:
+        """Each worker's rows."""
+        return self.rows // run.world + tf.cast(tf.range(run.world) < self.rows % run.world, tf.int32)
+
+    def to_own_gradient(self, part: Tensor) -> Tensor:
+        return self.if_real(part) * run.world
+
+    def average(self, value: Tensor) -> Tensor:
+        @tf.custom_gradient
+        def total(own: Tensor) -> tuple[Tensor, Any]:
+            return collectives.add_up_all([own], alike=True)[0], total
+
+        return tf.cast(total(self.weighted(value := tf.convert_to_tensor(value))), value.dtype)
+
+
+def first_dimensions(leaves: Sequence[Any]) -> set[int | None]:
+    return {leaf.shape[0] for leaf in leaves if leaf.shape.rank}
 
 
 def _has_rows(value: Any) -> bool:
@@ -225,8 +298,19 @@ def count_rows(tensor: Any) -> Any:
 
 
 _cut, _rehearsal = Local[Cut | None](None), Local[Rehearsal | None](None)
-current, cutting = _cut.get, _cut.set
+innermost, cutting = _cut.get, _cut.set
 rehearsal, rehearsing = _rehearsal.get, _rehearsal.set
+
+
+def current() -> Cut | None:
+    """The cut of the running code, if that sees only this worker's rows."""
+    cut = innermost()
+    return None if not cut or cut.is_whole else cut
+
+
+def of_step() -> Cut | None:
+    cut = innermost()
+    return cut and cut.outer
 
 
 @contextmanager

@@ -50,7 +50,14 @@ class Batch:
         return next((int(count_rows(leaf)) for leaf in self.leaves if leaf.shape.rank), 0)
 
     def part(self, start: int, size: int) -> Batch:
-        return Batch([take_rows(leaf, start, size) for leaf in self.leaves], self.structure)
+        """Some of the rows. A tensor that has fewer gives its last ones, and asked for all, each gives all."""
+        parts = []
+        for leaf in self.leaves:
+            rows = int(count_rows(leaf)) if leaf.shape.rank else 0
+            parts.append(
+                leaf if size == self.rows else take_rows(leaf, max(0, min(start, rows - size)), min(size, rows))
+            )
+        return Batch(parts, self.structure)
 
     def count_all(self, rows: int) -> int:
         self.counts = collectives.meet("a step", rows)

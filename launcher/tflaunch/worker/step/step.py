@@ -1,5 +1,6 @@
 """Running a model's own `train_step` or `test_step` on this worker's rows."""
 
+from contextlib import nullcontext
 from dataclasses import asdict
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,14 +15,12 @@ from tflaunch.worker.core.frames import is_from_keras
 from tflaunch.worker.core.runtime import run
 from tflaunch.worker.core.variables import backing
 from tflaunch.worker.step import cut as cuts
-from tflaunch.worker.step import single_trace
-from tflaunch.worker.step.cut import Cut, CutPlan
+from tflaunch.worker.step import draw_counts, single_trace
+from tflaunch.worker.step.cut import Cut
 from tflaunch.worker.step.feed import Batch
+from tflaunch.worker.step.plan import CutPlan
 
 Shapes = list[list[int | None]]
-
-_STATEFUL_OPS = {"RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal"}
-_STATEFUL_OPS |= {"Multinomial", "RandomShuffle"}
 
 
 class Ballot(NamedTuple):
@@ -41,13 +40,14 @@ class StepState(NamedTuple):
     done: int
     signatures: list[Shapes]
     plan: dict[str, Any]  # the fields of a `CutPlan`
+    draws: dict[str, int] | None = None  # the state of its `DrawCounts`
 
 
 class Step:
-    """A model's step function, with its traces and the plan by which it is cut."""
+    """A model's step function, with its traces and the plan by which it is cut. Any layer can stand for the model."""
 
     def __init__(self, model: Any, function: Any) -> None:
-        self.model, self._function, self.trains = model, function, function == model.train_step
+        self.model, self.function, self.trains = model, function, function != getattr(model, "test_step", None)
         self.is_stock = is_from_keras(function) and is_from_keras(model.compute_metrics)
         self.plan = CutPlan()
         self.count = 0
@@ -55,16 +55,19 @@ class Step:
         # each trace, so a resumed run has to pick the same one for the same batch.
         self.signatures: list[Shapes] = []
         self.captured: list[Any] = []
-        self.draws_statefully = False
+        self.draws_statefully = False  # in a way that a checkpoint cannot hold
+        self._draws = draw_counts.DrawCounts()
+        self._joined: set[int] = set()  # kept between eager steps, since a tf.function in them tells of it only once
         self.waited: float | None = None  # seconds that the last step spent in exchanges
         self._by_batch: dict[Any, Any] = {}
         self._by_signature: dict[Any, Any] = {}
 
     def state(self) -> StepState:
-        return StepState(self.count, list(self.signatures), asdict(self.plan))
+        return StepState(self.count, list(self.signatures), asdict(self.plan), self._draws.state())
 
     def resume(self, state: StepState) -> None:
         self.count, self.signatures, self.plan = state.done, state.signatures, CutPlan(**state.plan)
+        self._draws.resume(state.draws or {})
 
     def is_traced(self, batch: Batch) -> bool:
         return self.model.run_eagerly or self._key(batch) in self._by_batch
@@ -73,14 +76,15 @@ class Step:
         """The function for this batch. Tracing it builds the model, its metrics and its optimizer."""
         key = self._key(batch)
         if key not in self._by_batch:
-            _require_rows(batch)
+            if run.world > 1:
+                Cut.of_step(batch.leaves, self.plan)  # it raises for unequal sizes, which a relaxed trace would hide
             shapes = [leaf.shape.as_list() for leaf in batch.leaves]
             if specs and len(specs) == len(shapes):
                 shapes = [spec.shape.as_list() if spec.shape.rank else shapes[n] for n, spec in enumerate(specs)]
             if batch.counts:
                 shapes = [[None, *shape[1:]] if shape else shape for shape in shapes]
             signature = self._signature(shapes)
-            name = (*key[:4], tuple(leaf.dtype for leaf in batch.leaves), repr(signature))
+            name = (*key[:3], tuple(leaf.dtype for leaf in batch.leaves), repr(signature))
             if name not in self._by_signature:
                 self._by_signature[name] = self._trace(batch, signature)
             if len(self._by_batch) > 4096:
@@ -88,14 +92,22 @@ class Step:
             self._by_batch[key] = self._by_signature[name]
         return self._by_batch[key]
 
+    def prepare_whole(self, batch: Batch, specs: Any = None) -> None:
+        """Trace the step with nothing cut, as is safe before the check."""
+        plan, self.plan = self.plan, CutPlan(uncut=True)
+        try:
+            self.prepare(Batch(batch.leaves, batch.structure), specs)
+        finally:
+            self.plan = plan
+
     def run(self, batch: Batch, ballot: Ballot, specs: Any = None) -> tuple[Any, list[Ballot]]:
         """The step's logs, and every worker's ballot."""
         place = [sum(batch.counts), sum(batch.counts[: run.rank]), batch.counts[run.rank]] if batch.counts else []
         ballots = np.zeros((run.world, BALLOT), np.float32)
         ballots[run.rank] = ballot
         if self.model.run_eagerly:
-            _require_rows(batch)
-            cut = self._cut(batch.leaves, place)
+            if cut := self._cut(batch.leaves, place):
+                cut.notes.joined = self._joined
             with run.progress.waiting("peers"):
                 logs, tally = self.body(batch.structure, batch.leaves, cut, tf.constant(ballots))
         else:
@@ -112,8 +124,8 @@ class Step:
         return logs, [Ballot(*map(int, ballots[at : at + BALLOT])) for at in range(0, len(ballots), BALLOT)]
 
     def _key(self, batch: Batch) -> tuple[Any, ...]:
-        plan = self.plan.uncut, repr(self.plan.lookups or [])
-        return *plan, batch.structure, bool(batch.counts), *((leaf.dtype, *leaf.shape) for leaf in batch.leaves)
+        shapes = ((leaf.dtype, *leaf.shape) for leaf in batch.leaves)
+        return self.plan.signature, batch.structure, bool(batch.counts), *shapes
 
     def _signature(self, shapes: Shapes) -> Shapes:
         for known in self.signatures:
@@ -130,7 +142,9 @@ class Step:
 
         def step(leaves: list[Any], *extras: Tensor) -> tuple[Any, Tensor]:
             made.append(self._cut(leaves, tf.unstack(extras[0]) if own_data else []))
-            with collectives.compiled(bool(self.model.jit_compile) and not jit):
+            # XLA has a generator of its own for stateful ops.
+            counting = nullcontext() if self.model.jit_compile else self._draws.tracing(f"{structure} {signature}")
+            with collectives.compiled(bool(self.model.jit_compile) and not jit), counting:
                 return self.body(structure, leaves, made[-1], extras[-1])
 
         specs = [_spec(leaf, shape) for leaf, shape in zip(batch.leaves, signature, strict=True)]
@@ -143,9 +157,11 @@ class Step:
         function = single_trace.trace(self.model, trace) if self.trains and self.is_stock else trace()
         while made[-1] and made[-1].notes.must_retrace:
             function = trace()
+        counters = set(map(id, self._draws.variables.values()))
+        captured = [variable for variable in function.variables if id(variable) not in counters]
         # A variable's id ends in a count of those made before it.
-        self.captured = sorted(function.variables, key=lambda v: int(backing(v)._unique_id.rpartition("_")[2]))
-        self.draws_statefully = any(op.type in _STATEFUL_OPS for op in function.graph.get_operations())
+        self.captured = sorted(captured, key=lambda v: int(backing(v)._unique_id.rpartition("_")[2]))
+        self.draws_statefully = draw_counts.has_uncounted_draws(function.graph)
         return function
 
     def _cut(self, leaves: list[Any], place: list[Any]) -> Cut | None:
@@ -153,21 +169,21 @@ class Step:
             return None
         if place:
             return Cut(place[0], place[1], place[2], self.plan, same_batch=False, already_cut=True)
-        return Cut.evenly(cuts.count_rows(next(leaf for leaf in leaves if leaf.shape.rank)), self.plan)
+        return Cut.of_step(leaves, self.plan)
 
     def body(self, structure: Any, leaves: list[Any], cut: Cut | None, ballots: Tensor) -> tuple[Any, Tensor]:
         """The step itself, eagerly or in a trace. It gives the logs, and the ballots with the seconds spent waiting."""
         if not cut:
             with cuts.in_step(None):
-                return self._function(structure.unflatten(leaves)), ballots
-        if not cut.already_cut:
+                return self.function(structure.unflatten(leaves)), ballots
+        if not cut.already_cut and not cut.is_whole:
             leaves = [cuts.take_rows(leaf, cut.start, cut.size) for leaf in leaves]
         # Where nothing reads the weights again, the gradients wait to travel with the metrics.
         cut.begin_step(self.model, is_stock=self.is_stock, defers_updates=self.is_stock and _has_stock_logs(self.model))
         tally: list[Tensor] = []
         with cuts.in_step(cut), collectives.timed() as waits:
             cut.add_up_later([ballots], tally.extend)
-            logs = _agree_on(cut, self._function(structure.unflatten(leaves)))
+            logs = _agree_on(cut, self.function(structure.unflatten(leaves)))
             for update in cut.updates or ():
                 update()
         with tf.device("CPU:0"):
@@ -198,23 +214,24 @@ def _agree_on(cut: Cut, logs: Any) -> Any:
         if not isinstance(value, tf.Tensor) or any(value is seen for seen in cut.notes.agreed):
             continue
         if value.shape.rank == 0 and value.dtype.is_floating:
-            cut.add_up_later([cut.weighted(value)], partial(set_log, index))
-        elif value.shape.rank and value.shape[0] in (None, local_rows) and cut.can_join(value):
+            cut.add_up_later([_of_chief(value) if cut.is_whole else cut.weighted(value)], partial(set_log, index))
+        elif not cut.is_whole and value.shape.rank and value.shape[0] in (None, local_rows) and cut.can_join(value):
             flat[index] = cut.whole(value)
     for variable in cut.notes.local_state.values():
         cut.add_up_later([cut.weighted(variable.value.read_value())], partial(set_variable, variable))
+    for variable in map(backing, cut.model.metrics_variables if cut.is_whole else ()):
+        if variable.dtype.is_floating:
+            cut.add_up_later([_of_chief(variable.read_value())], partial(set_variable, variable))
     cut.flush()
     return tf.nest.pack_sequence_as(logs, flat)
+
+
+def _of_chief(value: Tensor) -> Tensor:
+    """Unlike processors round apart, and callbacks must decide alike."""
+    return value if run.is_chief else tf.zeros_like(value)
 
 
 def _spec(leaf: Any, shape: list[int | None]) -> Any:
     if isinstance(leaf, tf.RaggedTensor):
         return tf.RaggedTensorSpec(shape, leaf.dtype, leaf.ragged_rank, leaf.row_splits.dtype)
     return (tf.SparseTensorSpec if isinstance(leaf, tf.SparseTensor) else tf.TensorSpec)(shape, leaf.dtype)
-
-
-def _require_rows(batch: Batch) -> None:
-    sizes = {leaf.shape[0] for leaf in batch.leaves if leaf.shape.rank}
-    if run.world > 1 and len(sizes) != 1:
-        cause = f"its tensors have the first dimensions {sorted(sizes)}"
-        run.refuse(f"this batch cannot be cut by rows: {cause}. Use --workers 1")

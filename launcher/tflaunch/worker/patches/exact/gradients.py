@@ -5,12 +5,13 @@ from functools import partial
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.framework.func_graph import FuncGraph
+from tensorflow.python.eager import record
 from tensorflow.python.ops import control_flow_util
 
 from tflaunch.worker.checks import undoing
 from tflaunch.worker.core import collectives, strategy
 from tflaunch.worker.core.collectives import Tensor
+from tflaunch.worker.core.runtime import run
 from tflaunch.worker.core.variables import backing, is_variable
 from tflaunch.worker.identity import agreement
 from tflaunch.worker.loops import custom_loops
@@ -33,7 +34,7 @@ def apply_gradients(original: Any, self: Any, grads_and_vars: Any, *args: Any, *
 
 
 def _update(optimizer: Any, gradients: list[Any], variables: list[Any], update: Callable[[list[Any]], object]) -> None:
-    cut, rehearsal = cuts.current(), cuts.rehearsal()
+    cut, rehearsal = cuts.of_step(), cuts.rehearsal()
 
     def finish(joined: list[Any]) -> None:
         with cuts.in_step(None):
@@ -49,7 +50,7 @@ def _update(optimizer: Any, gradients: list[Any], variables: list[Any], update: 
         joined = custom_loops.join(gradients)
         agreement.compare_once("optimizer", optimizer)
         finish(joined)
-    elif all(id(backing(variable)) in cut.notes.joined for variable in variables):
+    elif all(id(backing(variable)) in cut.notes.joined for variable in variables) or not _can_exchange(cut):
         finish(gradients)
     else:
         for variable, own in zip(variables, gradients, strict=False):
@@ -94,36 +95,46 @@ def _join(cut: Cut, gradients: Sequence[Any], then: Callable[[list[Any]], object
 
 
 def gradient(original: Any, self: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
-    gradients, cut = original(self, target, sources, *args, **kwargs), cuts.current()
-    variables = tf.nest.flatten(sources)
-    if not cut or not variables or not all(map(is_variable, variables)):
+    gradients, cut = original(self, target, sources, *args, **kwargs), cuts.of_step()
+    flat, sources = tf.nest.flatten(gradients), tf.nest.flatten(sources)
+    places = [place for place, source in enumerate(sources) if is_variable(source)]
+    if not cut or (cut.is_whole and cut.plan.uncut) or not places or len(flat) != len(sources):
         return gradients
-    flat = tf.nest.flatten(gradients)
+    own = [flat[place] for place in places]
     # The gradient of a vector of losses is that of their sum.
-    if tf.is_tensor(target) and target.shape.rank and not cut.notes.whole_loss:
-        flat = [g if g is None else tf.math.scalar_mul(tf.cast(cut.inverse, g.dtype), g) for g in flat]
-    if _is_in_line(cut, flat) and not cut.is_stock:
-        _join(cut, flat, lambda joined: flat.__setitem__(slice(None), joined))
-        cut.flush()
-        cut.notes.joined.update(id(backing(variable)) for variable in variables)
+    if not cut.is_whole and tf.is_tensor(target) and target.shape.rank and not cut.notes.whole_loss:
+        own = [g if g is None else tf.math.scalar_mul(tf.cast(cut.inverse, g.dtype), g) for g in own]
+    # In a loop or a branch, only the check shows that all workers come here equally often.
+    if not cut.is_stock and (cut.is_in_line or run.settings.training.gradient_check) and _can_exchange(cut):
+        own = _joined_now(cut, own)
+        cut.notes.joined.update(id(backing(sources[place])) for place in places)
+    for place, joined in zip(places, own, strict=True):
+        flat[place] = joined
     return tf.nest.pack_sequence_as(gradients, flat)
 
 
-def _is_in_line(cut: Cut, gradients: list[Any]) -> bool:
-    """Whether this is the step itself or a tf.function in it, and no loop, branch or function compiled by XLA."""
+def _joined_now(cut: Cut, gradients: list[Any]) -> list[Any]:
+    if cut.is_whole and record.could_possibly_record():  # another tape may take the gradient of these
+        if not any(isinstance(gradient, tf.IndexedSlices) for gradient in gradients):
+            return [gradient if gradient is None else cut.average(gradient) for gradient in gradients]
+    joined: list[Any] = []
+    _join(cut, gradients, joined.extend)
+    cut.flush()
+    return joined
+
+
+def _can_exchange(cut: Cut) -> bool:
+    """False within a function that XLA compiles, where nothing can be cut."""
     graph = collectives.current_graph()
-    while graph is not cut.graph:
-        if not graph.building_function:
-            # An eager step reuses the trace, and joins again what it updates outside it. That doubles slices.
-            return not any(isinstance(gradient, tf.IndexedSlices) for gradient in gradients)
-        if type(graph) is not FuncGraph or control_flow_util.GraphOrParentsInXlaContext(graph):
-            return False
-        graph = graph.outer_graph
+    if graph and control_flow_util.GraphOrParentsInXlaContext(graph):
+        cut.give_up("a tf.function with jit_compile computes the gradients")
+        return False
     return True
 
 
 def key_traces_by_cut(original: Any, *args: Any, **kwargs: Any) -> Any:
-    key, cut = original(*args, **kwargs), cuts.current()
+    key, cut = original(*args, **kwargs), cuts.innermost()
     if not cut:
         return key
-    return key._replace(context=(key.context, cut if cut.graph else (cut.rows, cut.start, cut.count, cut.plan.uncut)))
+    in_eager_step = cut.is_whole, cut.rows, cut.start, cut.count, cut.plan.signature
+    return key._replace(context=(key.context, cut if cut.graph else in_eager_step))

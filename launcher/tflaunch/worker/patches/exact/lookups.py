@@ -3,7 +3,8 @@
 The gradient of a lookup has one slice for each index, and optimizers square and clip the slices one by one.
 Where the indices follow the rows, the workers' slices laid end to end are those of one process. Where a lookup is
 shared by the whole batch, as positions are, each worker holds a part of every slice, and the parts must be added first.
-Neither shapes nor values tell the two apart, so `gradient_check.find_shared_lookups` tries the step out.
+Neither shapes nor values tell the two apart, so `shared_lookups.find` tries the step out.
+Where the step sees the whole batch, the lookups in a cut call follow the rows, and all others are shared.
 """
 
 import itertools
@@ -29,9 +30,14 @@ _turns = itertools.count(1)
 
 
 def note_turn(original: Any, *args: Any, **kwargs: Any) -> Any:
-    if len(args) > 1 and (cuts.current() or cuts.rehearsal()):
+    cut, rehearsal = cuts.innermost(), cuts.rehearsal()
+    if len(args) > 1 and (cut or rehearsal):
         args = (args[0], tf.identity(args[1]), *args[2:])
-        setattr(args[1], _TURN, next(_turns))
+        setattr(args[1], _TURN, turn := next(_turns))
+        if cut and cut.is_whole:
+            cut.notes.whole_lookups[turn] = not cut.at_top_level
+        if rehearsal and rehearsal.trail:
+            rehearsal.trail.note_lookup(turn, is_cut=bool(cuts.current()))
     return original(*args, **kwargs)
 
 
@@ -61,15 +67,17 @@ def note_parts(original: Any, grads: list[Any]) -> Any:
 
 
 def note_gradients(original: Any, self: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
-    gradients, cut, rehearsal = original(self, target, sources, *args, **kwargs), cuts.current(), cuts.rehearsal()
+    gradients, cut, rehearsal = original(self, target, sources, *args, **kwargs), cuts.of_step(), cuts.rehearsal()
     if not cut and not rehearsal:
         return gradients
     for source, slices in zip(tf.nest.flatten(sources), tf.nest.flatten(gradients), strict=False):
         if not isinstance(slices, tf.IndexedSlices) or not is_variable(source):
             continue
         if rehearsal:
-            sizes = [part.shape[0] for part in sorted(_parts(slices), key=_turn)]
-            rehearsal.slices.setdefault(id(backing(source)), []).append(sizes)
+            parts = sorted(_parts(slices), key=_turn)
+            rehearsal.slices.setdefault(id(backing(source)), []).append([part.shape[0] for part in parts])
+            if rehearsal.trail:
+                rehearsal.trail.note_slices({_turn(part): part.shape[0] for part in parts})
         if cut:
             mark(cut, source, slices)
     return gradients
@@ -81,7 +89,14 @@ def _turn(indices: Tensor) -> int:
 
 def mark(cut: Cut, table: Any, slices: Any) -> None:
     """Note for `join` what the plan says of this gradient."""
-    if not cut.plan.lookups or not isinstance(slices, tf.IndexedSlices) or hasattr(slices.indices, _SHARED):
+    if not isinstance(slices, tf.IndexedSlices) or hasattr(slices.indices, _SHARED):
+        return
+    if cut.is_whole and not cut.plan.uncut:
+        turns = list(map(_turn, _parts(slices)))
+        if not all(turns) and any(cut.notes.whole_lookups.values()):
+            cut.give_up(f"the lookups in {name_of(table)} cannot be told apart")
+        setattr(slices.indices, _SHARED, [turn in cut.notes.whole_lookups for turn in turns])
+    if cut.is_whole or not cut.plan.lookups:
         return
     places = {id(backing(weight)): place for place, weight in enumerate(cut.model.weights)}
     if learned := dict(cut.plan.lookups).get(places.get(id(backing(table)))):
@@ -98,7 +113,7 @@ def _next_kinds(cut: Cut, table: Any, learned: list[list[bool]], turns: list[int
     if len(kinds) == len(turns) and all(turns):
         return kinds
     if len(set(kinds)) > 1:
-        cut.plan.give_up_cutting(f"the lookups in {name_of(table)} cannot be told apart", trains=True)
+        cut.give_up(f"the lookups in {name_of(table)} cannot be told apart")
     return [all(kinds)] * len(turns)
 
 

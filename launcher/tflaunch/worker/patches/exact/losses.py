@@ -62,13 +62,32 @@ def call(original: Any, self: Any, y_true: Any, y_pred: Any, sample_weight: Any 
         return original(self, *inputs)
 
 
-def call_compiled(original: Any, *args: Any, **kwargs: Any) -> Any:
-    notes = cut.notes if (cut := cuts.current()) else cuts.Notes()
+def call_compiled(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+    cut = cuts.current()
+    if cut and cut.plan.whole_loss and cut.can_join((args, kwargs)):
+        args, kwargs = cut.whole((args, kwargs))
+        cut.notes.whole_loss = True
+        with cuts.cutting(None):
+            return original(self, *args, **kwargs)
+    notes = cut.notes if cut else cuts.Notes()
     notes.in_compiled_loss = True
     try:
-        return original(*args, **kwargs)
+        return original(self, *args, **kwargs)
     finally:
         notes.in_compiled_loss = False
+
+
+def add(original: Any, self: Any, loss: Any) -> None:
+    """An added loss is taken for a mean over rows, unless the check has found it to be a sum."""
+    cut, added = cuts.current(), len(self._losses)
+    original(self, loss)
+    if not cut:
+        return
+    for number, own in enumerate(self._losses[added:], added):
+        if cut.outer.is_whole:
+            self._losses[number] = cut.average(own)
+        elif cut.plan.summed and f"{cut.key_of(self)} {number}" in cut.plan.summed:
+            self._losses[number] = cut.unweighted(own)
 
 
 def average_over_given_size(

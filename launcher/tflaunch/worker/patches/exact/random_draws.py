@@ -12,6 +12,7 @@ from tensorflow.python.ops import gen_stateless_random_ops
 
 from tflaunch.worker.core import collectives
 from tflaunch.worker.step import cut as cuts
+from tflaunch.worker.step import draw_counts
 from tflaunch.worker.step.cut import Cut
 
 # Their state lives in the kernel, so each has a stateless twin for where that will not do.
@@ -34,6 +35,8 @@ def with_seed(name: str, seed: Any, /, shape: Any, *args: Any, **kwargs: Any) ->
 def draw_stateful(name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
     if rehearsal := cuts.rehearsal():
         original = partial(with_seed, name, [len(rehearsal.draws), 0])
+    elif draw_counts.is_counting():
+        original = partial(draw_counts.draw, name)
     return draw(original, *args, **kwargs)
 
 

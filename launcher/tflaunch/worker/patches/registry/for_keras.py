@@ -14,6 +14,7 @@ from tflaunch.worker.patches.exact import (
     element_order,
     fresh_draws,
     gradients,
+    layer_calls,
     lookups,
     losses,
     metrics,
@@ -114,7 +115,11 @@ PATCHES: Table = {
             why="a trace made inside a step holds that step's sizes and collectives, so no other may reuse it",
         ),
     ],
+    "layer_calls": [
+        Patch("keras:layers.Layer.__call__", layer_calls.call, why="where the step is not cut, the calls in it are"),
+    ],
     "losses": [
+        Patch("keras:layers.Layer.add_loss", losses.add, why="it is computed from this worker's rows"),
         Patch("keras.src.losses.loss:reduce_weighted_values", losses.reduce, why="it knows only this worker's rows"),
         Patch("keras:losses.Loss.__call__", losses.call, why="some losses reduce the batch themselves"),
         Patch("keras.src.trainers.compile_utils:CompileLoss.call", losses.call_compiled, why="it sums what is left"),
