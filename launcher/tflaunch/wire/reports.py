@@ -98,6 +98,15 @@ class Error(Ending):
     blame: NotRequired[int]  # the rank that differs
 
 
+LOOPS_ALONE = "loops"  # the key of the plan by which each worker runs the script's own loops without the others
+NOT_ALL_IN_LOOP = "the workers do not all make the same calls in the script's own loop"
+
+
+def loops_alone(cause: str) -> tuple[str, dict[str, Any], None, str]:
+    """The key, plan, void call and message of that request."""
+    return LOOPS_ALONE, {"cause": cause}, None, f"{cause}, so the run resumes by another way"
+
+
 class Again(Stamped):
     """The worker asks for a new attempt, which is given the plan. It is no failure. The policy journals it."""
 

@@ -43,7 +43,8 @@ class Rank:
     step: int = 0
     ticks: int = 0  # grows with every sign of progress
     phase: Phase = "script"
-    waiting: str | None = None  # for "peers", for its "turn" at the disk, or in a "function" that may need peers
+    # For "peers", for peers in a plain "loop", for its "turn" at the disk, or in a "function" that may need peers.
+    waiting: str | None = None
     waited: float = 0.0
     active_at: float = 0.0  # when it last used the CPU, the disk or the network
 

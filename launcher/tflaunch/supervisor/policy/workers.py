@@ -9,7 +9,7 @@ from tflaunch.supervisor.policy.decision import JUDGING_TIME
 from tflaunch.supervisor.policy.hosts import HostDecision
 from tflaunch.supervisor.policy.state import Fault, Rank, Send
 from tflaunch.wire.messages import WorkerExited, is_peer_error
-from tflaunch.wire.reports import Again, BeatRow, Stopped
+from tflaunch.wire.reports import NOT_ALL_IN_LOOP, Again, BeatRow, Stopped, loops_alone
 
 ABANDONED_TIME = 2.0  # of waiting for a worker whose script has returned
 EXIT_GRACE = 20.0  # for an idle interpreter to shut down, after its threads and exit hooks
@@ -44,7 +44,7 @@ class WorkerDecision(HostDecision):
                 self.notice("the script has ended, but Python did not shut down, so its workers were killed")
                 self.end("succeeded")
         elif (leaver := self.first_done()) is not None and any(self.abandoned(rank, leaver) for rank in state.ranks):
-            self.fail(faults.left_early(state, leaver))
+            self.judge_leaver(leaver)
         elif any(state.hosts[host].remote and self.is_silent(host) for host in self.busy_hosts()):
             return  # nothing is known of the workers on a silent host
         elif (index := hangs.find_hung(state, self.now)) is not None:
@@ -52,6 +52,14 @@ class WorkerDecision(HostDecision):
             self.ask_for_stack(faults.hung(state, index, self.now - state.progress_at))
         else:
             self.grow_if_possible()
+
+    def judge_leaver(self, leaver: int) -> None:
+        """A script may leave a loop of its own to one rank."""
+        if any(rank.waiting == "loop" for rank in self.state.ranks):
+            key, plan, void_fit, message = loops_alone(NOT_ALL_IN_LOOP)
+            self.on_again(Again(type="again", key=key, plan=plan, void_fit=void_fit, message=message))
+        else:
+            self.fail(faults.left_early(self.state, leaver))
 
     def is_silent(self, host: str) -> bool:
         return self.now - self.state.hosts[host].heard > JUDGING_TIME
@@ -63,9 +71,9 @@ class WorkerDecision(HostDecision):
     def abandoned(self, rank: Rank, leaver: int) -> bool:
         """A worker that has left may be unable to exit while a peer's request is open, so no error need ever come."""
         alone = min(rank.waited, self.now - (self.state.ranks[leaver].done_at or 0.0))
-        if rank.done_at is not None or rank.waiting not in ("peers", "function"):
+        if rank.done_at is not None or rank.waiting not in ("peers", "loop", "function"):
             return False
-        if rank.waiting == "peers":
+        if rank.waiting != "function":
             return alone > ABANDONED_TIME
         return min(alone, self.now - rank.active_at) > hangs.timeout(self.state)
 

@@ -33,6 +33,7 @@ class LoopContent(Content):
     count: int  # its steps, or its epochs
     plain: Packed  # the lists, dicts and generators among its objects
     reports: list[str] = field(default_factory=lambda: list(OF_REPORTS))  # the names of the metrics among them
+    sharing: dict[str, Any] = field(default_factory=dict)  # how the calls in a plain loop are cut
 
     def census(self, arrays: list[Any]) -> finite.Census:
         return finite.census(self.variables, arrays, self.plain, skipped=self.reports)

@@ -41,10 +41,15 @@ def build(step: Step, batch: Batch, *, rewind: bool) -> bool:
     return False
 
 
+def can_tell(plan: CutPlan, batch: Batch) -> bool:
+    """One row is never cut. But a step that sees the whole batch may make rows of its own, as noise or as patches."""
+    return plan.way != Way.ROWS or (batch.counts or [batch.rows])[0] > 1
+
+
 def check(step: Step, batch: Batch, *, rewind: bool) -> CutPlan | None:
     """The step's plan if that is exact, and else the next that is. None if the batch has too few rows to tell."""
     rows = batch.counts[0] if batch.counts else batch.rows
-    if rows < 2:
+    if not can_tell(step.plan, batch):
         return None
     with ExitStack() as unbuild:
         comparer = Comparer(step, unbuild, same_batch=not batch.counts, rewind=rewind)

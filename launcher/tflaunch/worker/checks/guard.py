@@ -20,6 +20,7 @@ from tflaunch.worker.step.step import Ballot
 WEIGHTS_EVERY = 500  # steps
 ROUNDING = 1e-5  # unlike processors may round an update differently
 _BATCH_SAMPLE = 2**14  # values
+_LOOP_SAMPLE = 2**10
 _ARRAY_SAMPLE = 2**22
 _FLOAT_BITS = 2**24 - 1  # a fingerprint travels as a float32
 
@@ -136,8 +137,28 @@ def compare_weights(variables: list[Any]) -> None:
     _copy_from_chief(variables)
 
 
+def sketch_all(tensors: list[Any]) -> list[float]:
+    """Three numbers for some tensors, from a sample of each."""
+    samples = [np.zeros(0)]
+    for tensor in tensors:
+        values = getattr(tensor, "flat_values", getattr(tensor, "values", tensor))
+        if isinstance(values, tf.Tensor) and (values.dtype.is_floating or values.dtype.is_integer):
+            flat = as_array(values).reshape(-1)
+            sample = np.nan_to_num(flat[:: (flat.size // _LOOP_SAMPLE) | 1].astype(np.float64), posinf=0, neginf=0)
+            samples.append(sample / (np.abs(sample).max(initial=0.0) or 1.0) ** 0.5)  # large values must not hide small
+        elif isinstance(values, tf.Tensor):
+            samples.append(np.array([_checksum(values, _LOOP_SAMPLE, paths=True) % 997]))
+    return _sketch(np.concatenate(samples))
+
+
+def are_close(sketches: list[list[float]]) -> bool:
+    table = np.array(sketches)
+    return not run.settings.training.guard or bool(np.ptp(table, axis=0).max() <= 10 * ROUNDING * table[:, 0].max())
+
+
 def _sketch(value: Any) -> list[float]:
     """A norm and two projections: enough to tell rounding from a real difference."""
     flat = value.reshape(-1).astype(np.float64)
     signs = np.random.default_rng(0).integers(0, 2, (2, flat.size), np.int8) * 2 - 1
-    return [float(np.linalg.norm(flat)), *map(float, signs @ flat)]
+    # Not `@`: the threads of BLAS spin against those of the other workers.
+    return [float(np.einsum("i,i", flat, flat)) ** 0.5, *map(float, np.einsum("si,i->s", signs, flat))]

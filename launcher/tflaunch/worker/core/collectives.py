@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tflaunch.wire import reports
 from tflaunch.worker.core import strategy
 from tflaunch.worker.core.frames import error_and_line
 from tflaunch.worker.core.local import Local
@@ -23,6 +24,7 @@ Tensor = Any
 
 GATHER_BELOW = 2**19  # bytes
 BUCKET = 2**20
+IN_A_LOOP = "a plain loop:"  # begins the occasions to which not every worker need come
 
 _FIRST_KEY = 2**30  # far above the strategy's own
 _DTYPES = (tf.float32, tf.float64, tf.int64)
@@ -246,6 +248,8 @@ def meet(occasion: str, value: Any = None) -> list[Any]:
     answers = share([occasion, value])
     occasions = [answer[0] for answer in answers]
     if (odd := odd_one(occasions)) is not None:
+        if any(str(one).startswith(IN_A_LOOP) for one in occasions):
+            run.reporter.begin_again(*reports.loops_alone(reports.NOT_ALL_IN_LOOP))
         other = next(other for other in occasions if other != occasions[odd])
         advice = "Every worker must make the same training calls"
         run.diverge(odd, f"it is at {occasions[odd]}, and others are at {other}. {advice}")

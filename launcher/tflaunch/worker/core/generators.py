@@ -1,5 +1,6 @@
 """Reading and setting the state of random generators."""
 
+import pickle
 import random
 import sys
 from typing import Any
@@ -40,6 +41,20 @@ def generators() -> dict[str, Any]:
 
 def random_state() -> dict[str, Any]:
     return {name: generator_state(generator) for name, generator in generators().items()}
+
+
+class PythonDraws:
+    """Tells which generators are drawn from after it is made. TensorFlow's source of op seeds does not count."""
+
+    def __init__(self) -> None:
+        self._before = self._states()
+
+    def since(self) -> set[str]:
+        return {name for name, state in self._states().items() if state != self._before.get(name, state)}
+
+    @staticmethod
+    def _states() -> dict[str, bytes]:
+        return {name: pickle.dumps(state) for name, state in random_state().items() if name != "tensorflow"}
 
 
 def set_random_state(states: dict[str, Any]) -> None:

@@ -43,7 +43,8 @@ class Progress:
 
     @contextmanager
     def waiting(self, on: str | None) -> Iterator[None]:
-        outer, self._waiting = self._waiting, (on, time.monotonic())
+        outer = self._waiting
+        self._waiting = outer if outer and outer[0] == "loop" else (on, time.monotonic())  # it says more than "peers"
         try:
             yield
         finally:

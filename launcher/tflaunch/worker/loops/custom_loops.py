@@ -1,4 +1,4 @@
-"""Loops that the script writes itself. They keep their own mathematics, and get supervision."""
+"""Loops around `strategy.run`, which keep their own mathematics, and the counting of steps in any loop of the script."""
 
 import os
 import tempfile
@@ -33,8 +33,12 @@ def counts_itself() -> bool:
     return _seen().counts_itself
 
 
+def runs() -> int:
+    return _seen().runs
+
+
 def in_use() -> bool:
-    return _seen().runs > 0
+    return runs() > 0
 
 
 def note_unsaved(what: str) -> None:
@@ -45,7 +49,7 @@ def note_unsaved(what: str) -> None:
         )
 
 
-def _after_step() -> None:
+def count_step() -> None:
     run.progress.enter("loop")
     if not counts_itself():
         run.progress.stepped()
@@ -58,7 +62,7 @@ def run_replicas(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
         return original(self, *args, **kwargs)
     with run.progress.waiting("function"):
         result = original(self, *args, **kwargs)
-    _after_step()
+    count_step()
     return result
 
 
@@ -72,23 +76,20 @@ def call_function(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
     if seen.runs != runs:
         seen.steps.add(self)
     if self in seen.steps:
-        _after_step()
+        count_step()
     return result
 
 
+def in_replica() -> bool:
+    replica = tf.distribute.get_replica_context()
+    return replica is not None and replica.strategy is not strategy.NONE
+
+
 def join(gradients: list[Any]) -> list[Any]:
-    """Join gradients outside `fit`. The script has scaled its loss, so the workers' gradients add up."""
+    """Join gradients under `strategy.run`. The script has scaled its loss, so the workers' gradients add up."""
     replica = tf.distribute.get_replica_context()
     if run.world == 1:
-        if not in_use():
-            note_unsaved("a GradientTape")
         return gradients
-    if replica is None or replica.strategy is strategy.NONE:
-        run.refuse(
-            "the script updates weights in a GradientTape loop of its own, outside strategy.run, so every worker would "
-            "repeat the same work. Move the step into a Model's train_step and call fit, or call it through "
-            "tf.distribute.get_strategy().run on a distributed dataset, or use --workers 1"
-        )
     sums = iter(replica.all_reduce("SUM", [gradient for gradient in gradients if gradient is not None]))
     return [gradient if gradient is None else next(sums) for gradient in gradients]
 

@@ -86,6 +86,7 @@ class Fit:
                 _fits().pop()
                 if self._origin:
                     self._origin.claim.trail.close()
+                    numbered_calls().remove(self.number)
                 run.progress.release_stops(self)
                 saver().wait()
                 if self.saved:

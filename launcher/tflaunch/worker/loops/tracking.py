@@ -19,7 +19,7 @@ from tflaunch.worker.core.runtime import per_run, run
 from tflaunch.worker.core.values import scalars
 from tflaunch.worker.core.variables import distinct, is_variable
 from tflaunch.worker.identity.call import Subject
-from tflaunch.worker.loops import custom_loops
+from tflaunch.worker.loops import custom_loops, loop_steps
 from tflaunch.worker.loops.ways import numbered_calls
 
 
@@ -81,6 +81,7 @@ class Loop:
             reports=[name for name, value in self._objects.items() if hasattr(value, "update_state")],
             variables=packer.variables(self._groups()),
             random=packer.value(random_state()),
+            sharing=loop_steps.state(),
         )
 
 
@@ -111,6 +112,7 @@ def track(objects: dict[str, Any]) -> int:
             value.build(models[0].trainable_variables)
     _latest().append(loop := Loop(Subject("loop", objects, own_data=run.settings.training.input == "own")))
     loop.restore(objects)
+    loop_steps.begin_tracking(loop.saved.content.sharing if loop.saved else {})
     return loop.count
 
 

@@ -18,7 +18,7 @@ from tflaunch.worker.step.feed import Batch
 from tflaunch.worker.step.plan import CannotCut, CutPlan, Way
 from tflaunch.worker.step.step import Step
 
-_OF_SHAPES = (ValueError, TypeError, IndexError, AssertionError, ArithmeticError, tf.errors.InvalidArgumentError)
+OF_SHAPES = (ValueError, TypeError, IndexError, AssertionError, ArithmeticError, tf.errors.InvalidArgumentError)
 _COSTS = {
     Way.CALLS: (
         "only the calls of models and layers are cut in {0}, and their outputs are gathered. That gives the result of "
@@ -30,7 +30,17 @@ _COSTS = {
     ),
 }
 
-numbered_calls = per_run(list[int])  # the training calls with checkpoints that this attempt has made
+IN_A_LOOP = "the script trains in a GradientTape loop of its own"
+
+numbered_calls = per_run(list[int])  # the fit in progress, or the latest tracked loop, where it has checkpoints
+
+
+def announce(site: str, what: reports.Work, plan: CutPlan) -> None:
+    cause = plan.cause or ("the step cannot be cut" if plan.uncut else "")
+    if run.is_chief:
+        run.reporter.send_sharing(site.partition(" < ")[0], what, plan.way.value, cause)
+    if plan.way != Way.ROWS:
+        run.notice(f"{cause}, so {_COSTS[plan.way].format('this loop' if what == 'loop' else what)}")
 
 
 class Ways:
@@ -44,7 +54,8 @@ class Ways:
 
     def is_due(self, count: int, batch: Batch) -> bool:
         """Whether `settle` has anything to do after `count` steps of training."""
-        plan, has_rows = self._step.plan, (batch.counts or [batch.rows])[0] > 1
+        plan = self._step.plan
+        has_rows = gradient_check.can_tell(plan, batch)
         is_behind = plan.checks < bisect_right(gradient_check.AT_STEPS, count) and not plan.uncut
         return not self._key or (is_behind and has_rows and run.settings.training.gradient_check)
 
@@ -66,13 +77,7 @@ class Ways:
             self._check(count, batch, rewind)
 
     def announce(self) -> None:
-        plan = self._step.plan
-        cause = plan.cause or ("the step cannot be cut" if plan.uncut else "")
-        if run.is_chief:
-            run.reporter.send_sharing(self._site.partition(" < ")[0], self._what, plan.way.value, cause)
-        if plan.way != Way.ROWS:
-            work = "this loop" if self._what == "loop" else self._what
-            run.notice(f"{cause}, so {_COSTS[plan.way].format(work)}")
+        announce(self._site, self._what, self._step.plan)
 
     def go_down_if_due_to_cut(self, error: Exception, batch: Batch) -> None:
         """Begin again by the next way, unless one process would raise the error too. Other workers may be waiting."""
@@ -81,7 +86,7 @@ class Ways:
             return
         if isinstance(error, CannotCut):
             cause = plan.cause if plan.uncut else str(error).strip().splitlines()[0]
-        elif isinstance(error, _OF_SHAPES) and self._runs_whole(batch):
+        elif isinstance(error, OF_SHAPES) and self._runs_whole(batch):
             cause = f"on a part of a batch the step raises {error_and_line(error)}"
         else:
             return
@@ -102,6 +107,8 @@ class Ways:
         is_uneven = any(collectives.share(len(cuts.first_dimensions(batch.leaves)) != 1))
         if stateful:
             step.plan = step.plan.lowered(Way.WHOLE, f"the layer {stateful.name} keeps a state for each row")
+        elif self._what == "loop" and step.plan.way == Way.ROWS:
+            step.plan = step.plan.lowered(Way.CALLS, IN_A_LOOP)
         elif is_uneven and step.plan.way == Way.ROWS:
             cause = "the tensors of a batch differ in their first dimension"
             step.plan = step.plan.lowered(Way.CALLS if is_wanted else Way.WHOLE, cause)

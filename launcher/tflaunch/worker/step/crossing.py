@@ -81,6 +81,8 @@ class _Side:
                 converted[id(leaf)] = (with_rows if has_rows else without)(self._cut, leaf)
                 if tf.is_tensor(leaf) and (mask := masking.get_keras_mask(leaf)) is not None:
                     masking.set_keras_mask(converted[id(leaf)], with_rows(self._cut, mask) if has_rows else mask)
+                if has_rows and (logits := cuts.logits_of(leaf)) is not None:
+                    converted[id(leaf)]._keras_logits = with_rows(self._cut, logits)
         return keras.tree.map_structure(lambda leaf: converted.get(id(leaf), leaf), structure)
 
     def _has_rows(self, number: int, leaf: Any, rows: Any) -> bool:

@@ -58,6 +58,7 @@ class Notes:
     joined: set[int] = field(default_factory=set)  # gradients: the ids of the variables whose gradients are global
     gradients_of: list[int] = field(default_factory=list)  # lookups: a table's id for each gradient taken of it
     whole_lookups: dict[int, bool] = field(default_factory=dict)  # lookups: of those not cut, by turn, whether nested
+    cut_tables: set[int] | None = None  # tape_loops: the ids of the weights of the layers whose calls were cut
     in_compiled_loss: bool = False  # losses: whether the loss given to `compile` is being computed
     needs_all_rows: bool = False  # losses: whether the loss just computed reduces the batch itself
     whole_loss: bool = False  # losses: whether a loss has been computed on all workers' rows
@@ -189,10 +190,13 @@ class Cut:
         """All workers' rows of each tensor, with their masks. Gradients flow back to this worker's own rows."""
         leaves = tf.nest.flatten(structure)
         masks = [masking.get_keras_mask(leaf) if _has_rows(leaf) else None for leaf in leaves]
-        parts = [part for part in (*leaves, *masks) if _has_rows(part)]
+        logits = list(map(logits_of, leaves))
+        parts = [part for part in (*leaves, *masks, *logits) if _has_rows(part)]
         counts = self.counts(parts) if parts else None
         joined = {id(part): self._join(part, counts[index]) for index, part in enumerate(parts)}  # type: ignore[index]
-        for leaf, mask in zip(leaves, masks, strict=True):
+        for leaf, mask, before in zip(leaves, masks, logits, strict=True):
+            if _has_rows(before):
+                joined[id(leaf)]._keras_logits = joined[id(before)]
             if mask is not None:
                 masking.set_keras_mask(joined[id(leaf)], joined[id(mask)])
         return tf.nest.map_structure(lambda leaf: joined.get(id(leaf), leaf), structure)
@@ -271,6 +275,14 @@ class CallCut(Cut):
 
 def first_dimensions(leaves: Sequence[Any]) -> set[int | None]:
     return {leaf.shape[0] for leaf in leaves if leaf.shape.rank}
+
+
+def logits_of(leaf: Any) -> Tensor | None:
+    """What went into a softmax or a sigmoid. Keras's cross-entropies use it, and clip where they do not find it."""
+    if isinstance(leaf, tf.__internal__.SymbolicTensor) and leaf.op.type in ("Softmax", "Sigmoid"):
+        return getattr(leaf, "_keras_logits", leaf.op.inputs[0])
+    logits = getattr(leaf, "_keras_logits", None)
+    return logits if isinstance(logits, tf.Tensor) else None
 
 
 def _has_rows(value: Any) -> bool:

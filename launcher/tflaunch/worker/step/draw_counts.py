@@ -42,8 +42,8 @@ class DrawCounts:
             variable.assign(state.get(name, 0))
 
     @contextmanager
-    def tracing(self, name: str) -> Iterator[None]:
-        with _trace.set(_Trace(self, name, collectives.current_graph())):
+    def tracing(self, name: str, graph: Any = None) -> Iterator[None]:
+        with _trace.set(_Trace(self, name, graph or collectives.current_graph())):
             yield
 
     def counter(self, name: str) -> Any:

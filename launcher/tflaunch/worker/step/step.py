@@ -56,18 +56,18 @@ class Step:
         self.signatures: list[Shapes] = []
         self.captured: list[Any] = []
         self.draws_statefully = False  # in a way that a checkpoint cannot hold
-        self._draws = draw_counts.DrawCounts()
+        self.draws = draw_counts.DrawCounts()
         self._joined: set[int] = set()  # kept between eager steps, since a tf.function in them tells of it only once
         self.waited: float | None = None  # seconds that the last step spent in exchanges
         self._by_batch: dict[Any, Any] = {}
         self._by_signature: dict[Any, Any] = {}
 
     def state(self) -> StepState:
-        return StepState(self.count, list(self.signatures), asdict(self.plan), self._draws.state())
+        return StepState(self.count, list(self.signatures), asdict(self.plan), self.draws.state())
 
     def resume(self, state: StepState) -> None:
         self.count, self.signatures, self.plan = state.done, state.signatures, CutPlan(**state.plan)
-        self._draws.resume(state.draws or {})
+        self.draws.resume(state.draws or {})
 
     def is_traced(self, batch: Batch) -> bool:
         return self.model.run_eagerly or self._key(batch) in self._by_batch
@@ -143,7 +143,7 @@ class Step:
         def step(leaves: list[Any], *extras: Tensor) -> tuple[Any, Tensor]:
             made.append(self._cut(leaves, tf.unstack(extras[0]) if own_data else []))
             # XLA has a generator of its own for stateful ops.
-            counting = nullcontext() if self.model.jit_compile else self._draws.tracing(f"{structure} {signature}")
+            counting = nullcontext() if self.model.jit_compile else self.draws.tracing(f"{structure} {signature}")
             with collectives.compiled(bool(self.model.jit_compile) and not jit), counting:
                 return self.body(structure, leaves, made[-1], extras[-1])
 
@@ -157,7 +157,7 @@ class Step:
         function = single_trace.trace(self.model, trace) if self.trains and self.is_stock else trace()
         while made[-1] and made[-1].notes.must_retrace:
             function = trace()
-        counters = set(map(id, self._draws.variables.values()))
+        counters = set(map(id, self.draws.variables.values()))
         captured = [variable for variable in function.variables if id(variable) not in counters]
         # A variable's id ends in a count of those made before it.
         self.captured = sorted(captured, key=lambda v: int(backing(v)._unique_id.rpartition("_")[2]))

@@ -14,7 +14,7 @@ from tflaunch.worker.core.collectives import Tensor
 from tflaunch.worker.core.runtime import run
 from tflaunch.worker.core.variables import backing, is_variable
 from tflaunch.worker.identity import agreement
-from tflaunch.worker.loops import custom_loops
+from tflaunch.worker.loops import custom_loops, tape_loops
 from tflaunch.worker.patches.exact import lookups
 from tflaunch.worker.step import cut as cuts
 from tflaunch.worker.step.cut import Cut, Rehearsal
@@ -46,6 +46,9 @@ def _update(optimizer: Any, gradients: list[Any], variables: list[Any], update: 
 
     if not cut and strategy.as_one_process():
         finish(gradients)
+    elif not cut and not custom_loops.in_replica():
+        with tape_loops.updating(optimizer, gradients, variables):
+            finish(gradients)
     elif not cut:
         joined = custom_loops.join(gradients)
         agreement.compare_once("optimizer", optimizer)
@@ -114,9 +117,9 @@ def gradient(original: Any, self: Any, target: Any, sources: Any, *args: Any, **
 
 
 def _joined_now(cut: Cut, gradients: list[Any]) -> list[Any]:
-    if cut.is_whole and record.could_possibly_record():  # another tape may take the gradient of these
-        if not any(isinstance(gradient, tf.IndexedSlices) for gradient in gradients):
-            return [gradient if gradient is None else cut.average(gradient) for gradient in gradients]
+    is_dense = not any(isinstance(gradient, tf.IndexedSlices) for gradient in gradients)
+    if cut.is_whole and is_dense and record.could_possibly_record():  # another tape may take the gradient of these
+        return [gradient if gradient is None else cut.average(gradient) for gradient in gradients]
     joined: list[Any] = []
     _join(cut, gradients, joined.extend)
     cut.flush()

@@ -5,6 +5,7 @@ from typing import Any
 
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
+from tflaunch.worker.loops import tape_loops
 from tflaunch.worker.step import crossing
 from tflaunch.worker.step import cut as cuts
 from tflaunch.worker.step.cut import CallCut, Cut
@@ -12,9 +13,11 @@ from tflaunch.worker.step.cut import CallCut, Cut
 
 def call(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
     cut, rehearsal = cuts.innermost(), cuts.rehearsal()
-    if (not cut and not rehearsal) or in_symbolic_scope():
-        return original(self, *args, **kwargs)
     inner, trail = partial(original, self), rehearsal and rehearsal.trail
+    if in_symbolic_scope():
+        return inner(*args, **kwargs)
+    if not cut and not rehearsal:
+        return tape_loops.call(self, inner, args, kwargs)
     if not trail:
         return _share_out(cut, self, inner, args, kwargs)
     with trail.within(self):

@@ -17,6 +17,7 @@ from tflaunch.worker.core import collectives
 from tflaunch.worker.core.collectives import Tensor
 from tflaunch.worker.core.runtime import run
 from tflaunch.worker.core.variables import backing, is_variable, name_of
+from tflaunch.worker.loops import tape_loops
 from tflaunch.worker.step import cut as cuts
 from tflaunch.worker.step.cut import Cut
 
@@ -24,6 +25,8 @@ from tflaunch.worker.step.cut import Cut
 _TURN = "_tflaunch_turn"  # when the lookup was made
 _PARTS = "_tflaunch_parts"  # the indices of each lookup, where a table has several
 _SHARED = "_tflaunch_shared"  # whether each of them is shared
+
+_OUTSIDE_CALLS = -1  # the turn of a lookup between the cut calls of an eager loop
 
 _GATHERS = ("GatherV2", "GatherNd", "ResourceGather", "ResourceGatherNd")
 _turns = itertools.count(1)
@@ -38,6 +41,9 @@ def note_turn(original: Any, *args: Any, **kwargs: Any) -> Any:
             cut.notes.whole_lookups[turn] = not cut.at_top_level
         if rehearsal and rehearsal.trail:
             rehearsal.trail.note_lookup(turn, is_cut=bool(cuts.current()))
+    elif len(args) > 1 and tape_loops.is_recording():
+        args = (args[0], tf.identity(args[1]), *args[2:])
+        setattr(args[1], _TURN, _OUTSIDE_CALLS)
     return original(*args, **kwargs)
 
 
@@ -95,7 +101,9 @@ def mark(cut: Cut, table: Any, slices: Any) -> None:
         turns = list(map(_turn, _parts(slices)))
         if not all(turns) and any(cut.notes.whole_lookups.values()):
             cut.give_up(f"the lookups in {name_of(table)} cannot be told apart")
-        setattr(slices.indices, _SHARED, [turn in cut.notes.whole_lookups for turn in turns])
+        is_whole = cut.notes.cut_tables is not None and id(backing(table)) not in cut.notes.cut_tables
+        whole = {_OUTSIDE_CALLS, *cut.notes.whole_lookups, *[0] * is_whole}
+        setattr(slices.indices, _SHARED, [turn in whole for turn in turns])
     if cut.is_whole or not cut.plan.lookups:
         return
     places = {id(backing(weight)): place for place, weight in enumerate(cut.model.weights)}

@@ -8,6 +8,7 @@ from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 from tflaunch.worker.checks import undoing
 from tflaunch.worker.core.runtime import run
 from tflaunch.worker.identity import weights
+from tflaunch.worker.loops import tape_loops, traced_loops
 from tflaunch.worker.patches import calls, harmless, one_strategy, writers
 from tflaunch.worker.patches.exact import (
     batch_norm,
@@ -35,6 +36,7 @@ def _base_of_model(module: str) -> str:
 _BACKEND = "keras.src.backend.tensorflow.trainer"
 _TRAINER = _base_of_model(_BACKEND)
 _OPS = "tensorflow.python.ops"
+_FUNCTIONS = "tensorflow.python.eager.polymorphic_function"
 _SAVING, _H5 = "keras.src.saving.saving_lib", "keras.src.legacy.saving.legacy_h5_format"
 _VARIABLE = f"{_OPS}.resource_variable_ops"
 _WRITES = [name for name in vars(BaseResourceVariable) if name.startswith(("assign", "scatter_", "batch_scatter"))]
@@ -54,6 +56,7 @@ _metric = partial(Patch, how="overrides", why="with its own rows' metrics, each 
 _draw = partial(Patch, why="with one seed, every worker would draw the same values for different rows")
 _fresh = partial(Patch, why="under the run's seed, a dataset would draw the same augmentation in every epoch")
 _order = partial(Patch, replacement=element_order.in_order, why="out of order, each worker would batch other rows")
+_looped = partial(Patch, why="nothing else shows where a step of the script's own loop begins and ends")
 _once = partial(Patch, why="all workers would write at once, which tears the file or fails on HDF5's lock")
 _in_turn = partial(Patch, replacement=writers.in_turn, why="they and their subclasses list and delete old files")
 
@@ -110,13 +113,20 @@ PATCHES: Table = {
         _joined("keras.src.optimizers.base_optimizer:BaseOptimizer.apply_gradients", gradients.apply_gradients),
         Patch("tensorflow:GradientTape.gradient", gradients.gradient, why="a custom step may clip or mix them by hand"),
         Patch(
-            "tensorflow.python.eager.polymorphic_function.function_context:make_function_context",
+            f"{_FUNCTIONS}.function_context:make_function_context",
             gradients.key_traces_by_cut,
             why="a trace made inside a step holds that step's sizes and collectives, so no other may reuse it",
         ),
     ],
     "layer_calls": [
         Patch("keras:layers.Layer.__call__", layer_calls.call, why="where the step is not cut, the calls in it are"),
+    ],
+    "plain_loops": [  # after the gradients, which it has joined
+        _looped("tensorflow:GradientTape.__enter__", tape_loops.enter_tape),
+        _looped("tensorflow:GradientTape.__exit__", tape_loops.leave_tape),
+        _looped("tensorflow:GradientTape.gradient", tape_loops.gradient),
+        _looped(f"{_FUNCTIONS}.polymorphic_function:Function.__call__", traced_loops.call_function),
+        _looped(f"{_FUNCTIONS}.tracing_compilation:_create_concrete_function", traced_loops.trace_function),
     ],
     "losses": [
         Patch("keras:layers.Layer.add_loss", losses.add, why="it is computed from this worker's rows"),
