@@ -176,6 +176,16 @@ class Lab:
         return max(largest_gap(*(self.project / f"result-{name}.npz" for name in (rank, other))) for rank in ranks)
 
 
+def against_one_process(lab, source, *flags):
+    """The output of two workers, which must both save what plain `python` saves."""
+    script = lab.script(source)
+    alone = lab.start(script, program=sys.executable)
+    output = lab.run("up", "-n", 2, *flags, script)
+    lab.finish(alone)
+    assert lab.gap() < 1e-5
+    return output
+
+
 def made_once(tmp_path_factory, name, make):
     """The project folder of a lab that was given to `make`, by whichever of pytest's processes asked first."""
     base = tmp_path_factory.getbasetemp()

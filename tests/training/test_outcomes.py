@@ -1,11 +1,10 @@
 """What a step leaves: its update, its logs and its validation, in each input mode and across a recovery."""
 
-import sys
 import textwrap
 
 import pytest
 
-from lab import largest_gap, warnings_in
+from lab import against_one_process, largest_gap, warnings_in
 
 PLACES = """
     class Places(keras.layers.Layer):
@@ -44,15 +43,6 @@ OWN = """
     histories = [model.fit(rows(45), validation_data=rows(16), epochs=2, verbose=0).history for model in models]
     save([model.get_weights() for model in models], histories)
 """
-
-
-def against_one_process(lab, source, *flags):
-    script = lab.script(source)
-    alone = lab.start(script, program=sys.executable)
-    output = lab.run("up", "-n", 2, *flags, script)
-    lab.finish(alone)
-    assert lab.gap() < 1e-5
-    return output
 
 
 def test_workers_with_their_own_data_get_the_lookups_and_logs_of_one_process(lab):
@@ -121,15 +111,15 @@ LATE = """
     killer = KillAt(*map(int, os.environ.get("KILL_AT", "").split()))
     history = model.fit(IDS, Y, batch_size=4, epochs=5, validation_data=(IDS[:9], Y[:9]), validation_batch_size=9,
                         callbacks=[killer], verbose=0).history
-    save(model.get_weights(), history["sum"][2:], history["val_error"][2:])
+    save(model.get_weights(), history["sum"], history["val_error"])
 """
 
 
 @pytest.mark.thorough
 def test_a_recovery_takes_the_way_that_a_later_check_chose(lab):
     output = against_one_process(lab, PLACES + LATE)
-    assert output.count("every worker runs the whole batch") == 2
+    assert output.count("only the calls of models and layers are cut") == 2
     (lab.project / "result-0.npz").rename(lab.project / "undisturbed.npz")
     output = lab.run("up", "-n", 2, "--checkpoint-every", "1steps", "--env", "KILL_AT=43", "script.py")
-    assert lab.status()["restarts"] == 1 and output.count("every worker runs the whole batch") == 2
+    assert lab.status()["restarts"] == 1 and output.count("only the calls of models and layers are cut") == 2
     assert largest_gap(lab.project / "result-1.npz", lab.project / "undisturbed.npz") == 0

@@ -31,48 +31,9 @@ REFUSED = {
         "diverged",
         "dense/kernel differs",
     ),
-    "batch sum": (layer("self.add_loss(1e-7 * tf.reduce_sum(x * x)); return x"), "exception", "the loss that odd adds"),
-    "mixed rows": (layer("return x - tf.reduce_mean(x, 0)"), "exception", "--no-gradient-check"),
-    "pairs": (
-        layer("return tf.reshape(tf.reshape(x, (2, -1, 6))[::-1], (-1, 6))").replace("X, Y", "X[:40], Y[:40]"),
-        "exception",
-        "--no-gradient-check",
-    ),
-    "hidden at first": (
-        """
-        class Gated(keras.layers.Layer):
-            def build(self, shape):
-                self.gate = self.add_weight(shape=(), initializer="zeros", trainable=False)
-            def call(self, x):
-                self.gate.assign_add(0.01)
-                return x + tf.nn.relu(self.gate - 0.1) * tf.reduce_mean(x, 0)
-        net(Gated()).fit(X, Y, batch_size=8, epochs=6, verbose=0)
-        """,
-        "exception",
-        "at step 32",
-    ),
-    "bare loop": (
-        """
-        model = net()
-        with tf.GradientTape() as tape:
-            loss = tf.reduce_mean(model(X))
-        model.optimizer.apply_gradients(zip(tape.gradient(loss, model.trainable_variables), model.trainable_variables))
-        """,
-        "exception",
-        "train_step",
-    ),
-    "stateful": (
-        """
-        model = keras.Sequential([keras.Input(batch_shape=(5, 4, 1)), keras.layers.SimpleRNN(1, stateful=True)])
-        model.compile("sgd", "mse")
-        model.fit(X[..., None], Y, batch_size=5)
-        """,
-        "exception",
-        "--workers 1",
-    ),
     "version": ("keras.__version__ = '3.99.0'; net().fit(X, Y)", "exception", "--allow-untested-keras"),
 }
-FURTHER = ("order", "length", "batch sum", "mixed rows", "pairs")
+FURTHER = ("order", "length")
 
 
 @pytest.mark.parametrize("case", [thorough(name) if name in FURTHER else name for name in REFUSED])

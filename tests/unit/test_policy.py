@@ -125,6 +125,15 @@ def test_an_early_exit_is_blamed(victim_notices):
     assert run.failures == [(1, "exit")]
 
 
+def test_a_plain_loop_that_waits_for_a_worker_that_left_begins_again_alone():
+    run = Replay(max_restarts=0)
+    run.send("done", rank=1)
+    run.report(0, waiting="loop", waited=5)
+    run.wait(3)
+    assert (run.failures, run.outcome, run.state.attempt) == ([], None, 1)
+    assert [request["key"] for request in run.records("again")] == ["loops"]
+
+
 def test_a_custom_loop_that_waits_for_a_worker_that_left_blames_it():
     run = Replay(hang_timeout=5)
     run.send("done", rank=1)

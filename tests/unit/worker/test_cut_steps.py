@@ -10,8 +10,9 @@ from in_process import together
 from tflaunch.worker.checks import gradient_check, guard
 from tflaunch.worker.checks.undoing import undone
 from tflaunch.worker.core import collectives
-from tflaunch.worker.step.cut import Cut, CutPlan
+from tflaunch.worker.step.cut import Cut
 from tflaunch.worker.step.feed import Batch
+from tflaunch.worker.step.plan import CutPlan
 from tflaunch.worker.step.step import Ballot, Step
 
 RANDOM = np.random.default_rng(0)
@@ -126,6 +127,6 @@ def test_a_batch_with_too_few_rows_is_not_checked(tmp_path):
     model = net()
     batch = Batch.of((X[:1], Y[:1]))
     checked = together(
-        tmp_path, 2, lambda rank: gradient_check.check(Step(model, model.train_step), batch, rewind=True, is_first=True)
+        tmp_path, 2, lambda rank: gradient_check.check(Step(model, model.train_step), batch, rewind=True)
     )
-    assert checked == [False, False]
+    assert checked == [None, None]

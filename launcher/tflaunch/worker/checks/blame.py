@@ -74,7 +74,7 @@ def own_code(step: Step) -> str | None:
     losses = [part for loss in given for part in (loss, type(loss).__call__, getattr(loss, "call", None))]
     for function in (step.function, getattr(step.model, "compute_loss", None), *losses):
         if line := defined_at(function):
-            return f"{function.__qualname__.rpartition('<locals>.')[2]} ({line})"
+            return f"{getattr(function, '__qualname__', '').rpartition('<locals>.')[2]} ({line})"
     return None
 
 
