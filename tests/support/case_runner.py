@@ -22,7 +22,7 @@ def case_names():
                     yield from (f"{node.name}_{word.arg}" for word in decorator.keywords)
                 else:
                     yield node.name
-    yield from (f"random_model_{number}" for number in range(14))
+    yield from (f"random_model_{number}" for number in range(30))
 
 
 @dataclass

@@ -38,6 +38,11 @@ def distinct(groups: Mapping[str, Iterable[Any]]) -> dict[str, list[Any]]:
     return {group: [variable for owner, variable in first.values() if owner == group] for group in groups}
 
 
+def in_order_made(variables: Iterable[Any]) -> list[Any]:
+    """The same order on every worker, as a function's own is not. A variable's id ends in a count of those before it."""
+    return sorted(variables, key=lambda variable: int(backing(variable)._unique_id.rpartition("_")[2]))
+
+
 def localize(variables: Iterable[Any]) -> None:
     """Make distributed Keras variables ordinary ones."""
     for variable in variables:

@@ -132,9 +132,10 @@ class Stepper:
             if step.plan.way == way:
                 self._ways.go_down_if_due_to_cut(error, batch)
                 raise
-            self._ways.announce()
-            return self._prepare(batch, traits, specs)
-        return batch
+        if step.plan.way == way:
+            return batch
+        self._ways.announce()
+        return self._prepare(batch, traits, specs)
 
     def _check(self, batch: Batch) -> None:
         step, model = self.step, self.step.model

@@ -21,7 +21,7 @@ from tflaunch.worker.core.generators import PythonDraws
 from tflaunch.worker.core.local import Local
 from tflaunch.worker.core.runtime import run
 from tflaunch.worker.core.upstream import overwrite
-from tflaunch.worker.core.variables import distinct
+from tflaunch.worker.core.variables import distinct, in_order_made
 from tflaunch.worker.identity import agreement
 from tflaunch.worker.identity.description import digest
 from tflaunch.worker.loops import custom_loops, loop_steps
@@ -108,7 +108,7 @@ class _Function:
         given = [repr(one) for one in inputs if isinstance(one, tf.TensorSpec | bool | int | float | str)]
         names = [layer.name for layer in trace.layers.values()]
         name = digest([defined_at(function.python_function), given, names])
-        self._loop_step, self._variables = LoopStep(name, trace.layers.values()), list(concrete.variables)
+        self._loop_step, self._variables = LoopStep(name, trace.layers.values()), in_order_made(concrete.variables)
         self._optimizers, self._updates, self._has_met = trace.optimizers, trace.updates, False
         causes = {
             "calls no Keras layer": not trace.layers,

@@ -41,7 +41,7 @@ def is_worth_cutting(layer: Any, inputs: Any) -> bool:
 def on_own_rows(whole: Cut, layer: Any, call: Call, args: Any, kwargs: Any) -> Any:
     """Make a call on this worker's rows, from code that has them all."""
     first = first_with_rows((args, kwargs))
-    cut = CallCut.within(whole, len(first) if isinstance(first, np.ndarray) else cuts.count_rows(first))
+    cut = CallCut.within(whole, cuts.count_rows(first))
     args, kwargs = _Side(cut, layer, "in").to_own((args, kwargs))
     with cuts.cutting(cut):
         outputs = call(*args, **kwargs)

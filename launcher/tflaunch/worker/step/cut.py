@@ -131,10 +131,14 @@ class Cut:
         return layer_keys(self.model) if self.outer is self else self.outer.key_of
 
     def give_up(self, cause: str) -> None:
-        """For what only a trace shows, and shows on every worker. The step is then traced again, with nothing cut."""
+        """For what only a trace shows, and shows on every worker. The step is then traced again, with nothing cut.
+
+        A traced step is left to end, since a tf.function whose first trace fails can make no variables afterwards.
+        """
         if not self.plan.uncut:
             self.plan.uncut, self.plan.cause = True, cause
-            raise CannotCut(cause)
+            if not self.outer.graph:
+                raise CannotCut(cause)
 
     @property
     def at_top_level(self) -> bool:
@@ -304,7 +308,7 @@ def take_rows(tensor: Any, start: Any, size: Any) -> Any:
 
 
 def count_rows(tensor: Any) -> Any:
-    if tensor.shape.rank and tensor.shape[0] is not None:
+    if tensor.shape and tensor.shape[0] is not None:
         return int(tensor.shape[0])
     return tf.cast(tensor.nrows(), tf.int32) if isinstance(tensor, tf.RaggedTensor) else tf.shape(tensor)[0]
 

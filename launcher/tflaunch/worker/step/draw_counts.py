@@ -5,6 +5,7 @@ gives the same values when it is handed that counter, so here the counter is a v
 An op in a nested function is left alone, since TensorFlow may give it one kernel or one for each call.
 """
 
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -32,6 +33,7 @@ class DrawCounts:
     def __init__(self) -> None:
         self.variables: dict[str, Any] = {}
         self._saved: dict[str, int] = {}  # also of traces that this attempt has not made yet
+        _all.add(self)
 
     def state(self) -> dict[str, int]:
         return self._saved | {name: int(variable.numpy()) for name, variable in self.variables.items()}
@@ -62,6 +64,15 @@ class _Trace:
 
 
 _trace = Local[_Trace | None](None)
+_all = weakref.WeakSet[DrawCounts]()
+
+
+def clear_kernels(original: Any, *args: Any) -> None:
+    """A new seed or session drops TensorFlow's kernels, and their counters with them."""
+    original(*args)
+    for counts in list(_all):
+        with strategy.outside_trace():
+            counts.resume({})
 
 
 def is_counting() -> bool:

@@ -13,7 +13,7 @@ from tflaunch.worker.core import collectives
 from tflaunch.worker.core.collectives import Tensor
 from tflaunch.worker.core.frames import is_from_keras
 from tflaunch.worker.core.runtime import run
-from tflaunch.worker.core.variables import backing
+from tflaunch.worker.core.variables import backing, in_order_made
 from tflaunch.worker.step import cut as cuts
 from tflaunch.worker.step import draw_counts, single_trace
 from tflaunch.worker.step.cut import Cut
@@ -158,9 +158,7 @@ class Step:
         while made[-1] and made[-1].notes.must_retrace:
             function = trace()
         counters = set(map(id, self.draws.variables.values()))
-        captured = [variable for variable in function.variables if id(variable) not in counters]
-        # A variable's id ends in a count of those made before it.
-        self.captured = sorted(captured, key=lambda v: int(backing(v)._unique_id.rpartition("_")[2]))
+        self.captured = in_order_made(variable for variable in function.variables if id(variable) not in counters)
         self.draws_statefully = draw_counts.has_uncounted_draws(function.graph)
         return function
 

@@ -6,6 +6,16 @@ from keras import layers
 
 from cases.common import case, data, net, train
 from cases.lookups import LOOKUPS, looking_up, sentences
+from cases.mixed_rows import ADDED, MIXES, STEPS, Does, OwnStep, PairLoss, pair_loss
+
+
+def mixing_rows(pick, middle):
+    """A model and its loss, with layers that mix rows or add a loss that does, and perhaps a step or a loss that does."""
+    for action in pick.choice([*MIXES.values(), *ADDED.values()], pick.integers(1, 3)):
+        middle.insert(pick.integers(1, len(middle) + 1), Does(action))
+    if pick.random() < 0.5:
+        return OwnStep(net(*middle, outputs=3), pick.choice(list(STEPS.values()))), None
+    return net(*middle), ["mse", PairLoss(), pair_loss][pick.integers(3)]
 
 
 def random_model(seed):
@@ -22,7 +32,11 @@ def random_model(seed):
     rows, batch = int(pick.integers(1, 90)), int(pick.integers(1, 30))
     weights = pick.random(rows) if pick.random() < 0.5 else None
     clipnorm = pick.choice([None, 0.5])
-    if seed < 8:
+    loss = "mse"
+    if seed >= 14:
+        model, loss = mixing_rows(pick, middle)
+        given, optimizer = data(rows), keras.optimizers.SGD(0.005, clipnorm=clipnorm or 2.0)
+    elif seed < 8:
         model, given, optimizer = net(*middle), data(rows), keras.optimizers.SGD(0.02, clipnorm=clipnorm)
     else:
         model = keras.Sequential([looking_up(*pick.choice(list(LOOKUPS), 3), width=4), *middle, layers.Dense(1)])
@@ -34,11 +48,12 @@ def random_model(seed):
         model,
         *given,
         optimizer=optimizer,
+        loss=loss,
         batch_size=batch,
         sample_weight=weights,
         epochs=-(-20 // -(-rows // batch)),
     )
 
 
-for number in range(14):
+for number in range(30):
     case(lambda number=number: random_model(number), f"random_model_{number}")

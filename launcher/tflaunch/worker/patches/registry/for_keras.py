@@ -25,7 +25,7 @@ from tflaunch.worker.patches.exact import (
 from tflaunch.worker.patches.exact.random_draws import STATEFUL
 from tflaunch.worker.patches.registry.for_python import for_verify
 from tflaunch.worker.patches.registry.patch import Patch, Table
-from tflaunch.worker.step import inputs, single_trace
+from tflaunch.worker.step import draw_counts, inputs, single_trace
 
 
 def _base_of_model(module: str) -> str:
@@ -154,6 +154,11 @@ PATCHES: Table = {
         _draw(f"{_OPS}.gen_stateless_random_ops:stateless_multinomial", random_draws.choose),
         _draw(f"{_OPS}.gen_random_ops:multinomial", random_draws.choose),
         _draw("tensorflow:random.Generator._prepare_key_counter", random_draws.advance_generator),
+        Patch(
+            "tensorflow.python.eager.context:Context._set_global_seed,clear_kernel_cache",
+            draw_counts.clear_kernels,
+            why="the counters that stand for those of stateful ops must begin again with theirs",
+        ),
     ],
     "fresh_draws": [
         _fresh("tensorflow.python.eager.context:set_global_seed", fresh_draws.note_seed),
