@@ -88,9 +88,11 @@ class Comparer:
         if like.unbuild and any(collectives.share(whole.overflows or parts.overflows)):
             return self.compare(batch, self.whole(batch, Rehearsal()), plan, least)
         tolerance = max(self.tolerance, least)
-        gaps = {
-            (name, key): gap for name in _SUBJECTS for key, gap in self._gaps(name, whole, parts, tolerance).items()
-        }
+        gaps = self._all_gaps(whole, parts, tolerance)
+        if gaps and whole.repeats is None:
+            whole.repeats = not self._all_gaps(whole, self._alone(batch, Rehearsal(unbuild=like.unbuild)), tolerance)
+        if any(collectives.share(bool(gaps) and not whole.repeats)):  # its own noise would excuse any difference
+            return Fault("the step gives another result each time that it is run, which no check can judge")
         for number, nudge in enumerate(NUDGES):
             if gaps:
                 if number == len(whole.nudged):
@@ -104,6 +106,11 @@ class Comparer:
 
     def _alone(self, batch: Batch, record: Rehearsal) -> Observation:
         return rehearse(self.step, batch, None, record, rewind=self.rewind)
+
+    def _all_gaps(self, whole: Observation, other: Observation, tolerance: float) -> dict[tuple[str, Any], float]:
+        return {
+            (name, key): gap for name in _SUBJECTS for key, gap in self._gaps(name, whole, other, tolerance).items()
+        }
 
     def _gaps(self, table: str, whole: Observation, parts: Observation, tolerance: float) -> dict[Any, float]:
         norms = {key: float(np.linalg.norm(value)) for key, (_, value) in getattr(whole, table).items()}

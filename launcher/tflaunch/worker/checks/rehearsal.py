@@ -32,6 +32,7 @@ class Observation:
     logs: Table = field(default_factory=dict)  # and the changes to metrics' variables
     sizes: dict[Any, float] = field(default_factory=dict)  # the norm of each changed variable
     has_local_state: bool = False  # as under --local-batchnorm
+    repeats: bool | None = None  # whether the same run again leaves the same, once that is known
     nudged: list["Observation"] = field(default_factory=list)  # the same run with other rounding
 
     @property

@@ -37,6 +37,7 @@ class Rehearsal:
     same_noise: bool = False  # give all rows the same random values
     whole_draws: list[list[int]] | None = None  # the shapes drawn for the uncut batch
     draws: list[list[int]] = field(default_factory=list)
+    stand_ins: int = 0  # how many other stateful ops it has run
     gradients: list[tuple[Any, Tensor]] = field(default_factory=list)
     built: bool = False
     trail: Trail | None = None  # if it is to follow the calls of layers

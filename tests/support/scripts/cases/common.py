@@ -64,6 +64,8 @@ def train(model, *given, optimizer=None, loss="mse", compile=None, **options):
     if os.environ.get("KILL_EACH_FIT"):
         options["callbacks"] = [*options.get("callbacks", []), KillOnce(next(FITS))]
     history = model.fit(*given, **{"epochs": 4, "verbose": 0, **sized, **options})
+    if stepper := getattr(model.train_function, "stepper", None):
+        print("way", stepper.step.plan.way.value, flush=True)
     return {"weights": model.get_weights(), "history": history.history}
 
 

@@ -207,6 +207,29 @@ def step_under_its_own_xla():
     return train(Compiled([keras.Input((5,)), layers.Dense(1)]))
 
 
+DRAWS = {
+    "choice": lambda x: tf.cast(tf.random.categorical(x, 1), x.dtype),
+    "count": lambda x: tf.random.poisson(tf.shape(x), 2.0),
+    "gamma": lambda x: tf.random.gamma(tf.shape(x), 2.0),
+    "unknown": lambda x: tf.raw_ops.RandomPoissonV2(shape=tf.shape(x), rate=2.0, dtype=x.dtype, seed=1),
+}
+
+
+@variants(choice="choice", count="count", gamma="gamma", unknown="unknown")
+def layer_that_draws(name):
+    return train(net(layers.Dense(8, "tanh"), Does(lambda _, x: x + 0.2 * DRAWS[name](tf.stop_gradient(x)))))
+
+
+@case
+def saturated_softmax_across_a_gathered_call():
+    """Without the logits, Keras clips the chances, and a wrong row gives no gradient."""
+    x = 30 * data()[0]
+    model = keras.Sequential([keras.Input((5,)), Does(MIXES["centres"]), layers.Dense(3, "softmax")])
+    return train(
+        model, x, x[:, :3].argmax(1), loss="sparse_categorical_crossentropy", optimizer=keras.optimizers.SGD(1e-4)
+    )
+
+
 @case
 def stateful_draws_of_every_kind():
     def noisy(inner, batch):

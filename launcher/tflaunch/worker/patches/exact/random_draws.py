@@ -3,6 +3,7 @@
 This sits on TensorFlow's own random ops, under every kind of dropout, noise and augmentation.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -22,6 +23,19 @@ STATEFUL = {
     "random_standard_normal": "stateless_random_normal",
     "truncated_normal": "stateless_truncated_normal",
 }
+# The other stateful ops, by a seed and their arguments. They serve only to make a rehearsal repeat.
+STAND_INS: dict[str, Callable[..., Any]] = {
+    "random_shuffle": lambda seed, value: tf.random.experimental.stateless_shuffle(value, seed),
+    "random_gamma": lambda seed, shape, alpha: tf.random.stateless_gamma(
+        _each(shape, alpha), seed, alpha, None, alpha.dtype
+    ),
+    "random_poisson_v2": lambda seed, shape, rate, dtype: tf.random.stateless_poisson(
+        _each(shape, rate), seed, rate, dtype
+    ),
+    "multinomial": lambda seed, logits, count, output_dtype: tf.random.stateless_categorical(
+        logits, count, seed, output_dtype
+    ),
+}
 _PER_ELEMENT = ("alpha", "counts", "probs", "lam")
 
 
@@ -38,6 +52,19 @@ def draw_stateful(name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any
     elif draw_counts.is_counting():
         original = partial(draw_counts.draw, name)
     return draw(original, *args, **kwargs)
+
+
+def _each(shape: Any, parameters: Any) -> Any:
+    return tf.concat([tf.cast(shape, tf.int32), tf.shape(parameters)], 0)
+
+
+def repeat_in_rehearsal(op: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not (rehearsal := cuts.rehearsal()):
+        return original(*args, **kwargs)
+    rehearsal.stand_ins += 1
+    named = {key: value for key, value in kwargs.items() if key not in ("seed", "seed2", "name")}
+    with cuts.cutting(None), cuts.rehearsing(None):
+        return STAND_INS[op]([rehearsal.stand_ins, 1], *args, **named)
 
 
 def draw(original: Any, shape: Any, *args: Any, **kwargs: Any) -> Any:

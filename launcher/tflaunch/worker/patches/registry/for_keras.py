@@ -22,7 +22,7 @@ from tflaunch.worker.patches.exact import (
     plain_variables,
     random_draws,
 )
-from tflaunch.worker.patches.exact.random_draws import STATEFUL
+from tflaunch.worker.patches.exact.random_draws import STAND_INS, STATEFUL
 from tflaunch.worker.patches.registry.for_python import for_verify
 from tflaunch.worker.patches.registry.patch import Patch, Table
 from tflaunch.worker.step import draw_counts, inputs, single_trace
@@ -54,6 +54,7 @@ _turn = partial(Patch, why="the backward pass reaches lookups in one order eager
 _joined = partial(Patch, how="overrides", why="Keras would clip, accumulate and check for overflow before joining")
 _metric = partial(Patch, how="overrides", why="with its own rows' metrics, each worker's callbacks would decide apart")
 _draw = partial(Patch, why="with one seed, every worker would draw the same values for different rows")
+_repeat = partial(Patch, why="the check must get the same values each time, and leave the op's own state alone")
 _fresh = partial(Patch, why="under the run's seed, a dataset would draw the same augmentation in every epoch")
 _order = partial(Patch, replacement=element_order.in_order, why="out of order, each worker would batch other rows")
 _looped = partial(Patch, why="nothing else shows where a step of the script's own loop begins and ends")
@@ -152,6 +153,7 @@ PATCHES: Table = {
         _draw(f"{_OPS}.gen_stateless_random_ops_v2:stateless_truncated_normal_v2", random_draws.draw),
         _draw(f"{_OPS}.gen_stateless_random_ops:stateless_random_binomial,stateless_random_poisson", random_draws.draw),
         _draw(f"{_OPS}.gen_stateless_random_ops:stateless_multinomial", random_draws.choose),
+        *(_repeat(f"{_OPS}.gen_random_ops:{op}", partial(random_draws.repeat_in_rehearsal, op)) for op in STAND_INS),
         _draw(f"{_OPS}.gen_random_ops:multinomial", random_draws.choose),
         _draw("tensorflow:random.Generator._prepare_key_counter", random_draws.advance_generator),
         Patch(
