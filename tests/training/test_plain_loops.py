@@ -6,6 +6,7 @@ from lab import against_one_process, largest_gap, thorough
 
 LOOP = """
     import tflaunch
+    keras.utils.set_random_seed(0)
     model, optimizer = net(keras.layers.Dropout(0.2)), keras.optimizers.Adam(0.01)
 
     def slopes(x, y):
@@ -63,7 +64,7 @@ ALONE = {
 }
 
 
-@pytest.mark.parametrize("step", map(thorough, ALL_KINDS))
+@pytest.mark.parametrize("step", [thorough(kind) for kind in ALL_KINDS])
 @pytest.mark.parametrize("how", ALONE)
 def test_the_chief_has_the_result_of_one_process_whatever_the_others_do(lab, how, step):
     lab.python(lab.script(f"{LOOP}    {ALONE[how].replace('STEP', step)}\n    save(model.get_weights())"))
@@ -141,7 +142,7 @@ HARD = {
 }
 
 
-@pytest.mark.parametrize("name", map(thorough, HARD))
+@pytest.mark.parametrize("name", [thorough(name) for name in HARD])
 def test_what_cannot_be_cut_has_the_result_of_one_process(lab, name):
     source = LOOP + HARD[name].replace("\n        ", "\n    ").rstrip(" ")
     source += "    losses = [step(*batch(number)) for number in range(8)]\n    save(model.get_weights(), losses)"

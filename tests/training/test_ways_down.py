@@ -12,6 +12,7 @@ HIDDEN_AT_FIRST = """
             self.gate.assign_add(0.01)
             return x + tf.nn.relu(self.gate - 0.1) * tf.reduce_mean(x, 0)
 
+    keras.utils.set_random_seed(0)
     model = net(Gated(name="odd"))
 """
 
@@ -55,6 +56,7 @@ PAIRS = """
         def call(self, x):
             return tf.reshape(tf.reshape(x, (-1, 2, 6)) * 2, (-1, 6))
 
+    keras.utils.set_random_seed(0)
     model = net(Pairs())
     model.fit(X[:ROWS], Y[:ROWS], batch_size=8, epochs=2, verbose=0)
     save(model.get_weights())
@@ -79,14 +81,17 @@ def test_an_error_that_one_process_raises_too_is_the_scripts(lab):
 @pytest.mark.thorough
 def test_a_new_worker_count_keeps_the_answer_of_a_step_that_mixes_rows(lab):
     source = """
+    keras.utils.set_random_seed(0)
     model = net(keras.layers.Lambda(lambda x: x - tf.reduce_mean(x, 0)))
-    model.fit(X, Y, batch_size=8, epochs=int(os.environ.get("EPOCHS", 4)), verbose=0)
+    is_first = os.environ.get("TFLAUNCH_WORLD_SIZE") == "1"
+    fail = keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, logs: 1 / (epoch < 2 or not is_first))
+    model.fit(X, Y, batch_size=8, epochs=4, callbacks=[fail], verbose=0)
     save(model.get_weights())
     """
     lab.python(lab.script(source))
-    lab.run("up", "-n", 1, "--name", "grown", "--env", "EPOCHS=2", "script.py")
-    lab.script(source.replace('int(os.environ.get("EPOCHS", 4))', "4"))
+    lab.run("up", "-n", 1, "--name", "grown", "--max-restarts", 0, "--checkpoint-every", "1steps", "script.py", code=1)
     lab.run("restart", "grown", "-n", 2)
+    assert lab.status()["resumed_from"] >= 10
     assert lab.gap() < 1e-5 and ways(lab) == [("training", 2)]
 
 
@@ -111,10 +116,12 @@ def test_random_layers_that_follow_the_rows_bring_no_warning(lab):
 @pytest.mark.thorough
 def test_stateful_draws_follow_a_new_seed_and_a_recovery(lab):
     source = """
+    keras.utils.set_random_seed(0)
     model = net(keras.layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x))))
+    killer = KillAt(*KILLS)
     for seed in (1, 2):
         tf.random.set_seed(seed)
-        model.fit(X, Y, batch_size=8, epochs=2, shuffle=False, callbacks=[KillAt(*KILLS)], verbose=0)
+        model.fit(X, Y, batch_size=8, epochs=2, shuffle=False, callbacks=[killer], verbose=0)
     save(model.get_weights())
     """
     against_one_process(lab, source.replace("*KILLS", ""))
