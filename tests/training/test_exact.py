@@ -1,5 +1,6 @@
 """N workers against stock Keras in one process, over every case in `support/scripts/cases/`."""
 
+import re
 from importlib.metadata import version
 
 import numpy as np
@@ -23,21 +24,50 @@ FURTHER = """
     dropout_recurrent attention augmentation augmentation_in_the_dataset other_sources_of_noise frozen_then_tuned
     lookups_of_every_kind lookups_of_varying_length lookups_in_custom_step_bare lookups_in_custom_step_decorated
     lookups_compiled_xla lookups_compiled_eagerly uncut_validation_of_a_layer strategy_experimental strategy_mirrored
-    strategy_current scope_reads_no_batch_ahead subclassed
+    strategy_current scope_reads_no_batch_ahead subclassed added_loss_per_row added_loss_variance layer_that_rolls
+    operation_that_mixes_rows model_that_sums_over_rows pair_loss_that_has_a_value_for_each_row own_step_contrastive
+    own_step_looking_ahead contrastive_compiled_xla contrastive_compiled_eagerly lookups_inside_and_outside_a_call
+    masks_across_a_gathered_call step_that_sets_a_variable step_under_its_own_xla layer_that_draws_choice
+    layer_that_draws_count layer_that_draws_gamma layer_that_draws_unknown saturated_softmax_across_a_gathered_call
+    zipped_batches_of_two_sizes layer_that_centres uncut_for_its_logs
 """
 CASES = list(case_names())
-LEFT_OUT = {*FURTHER.split(), *(f"random_model_{number}" for number in range(14) if number != 8)}
+DRAWN = [name for name in CASES if name.startswith("random_model_")]
+PATTERNS = [name for name in CASES if name.startswith("pattern_")]
+LEFT_OUT = {*FURTHER.split(), *DRAWN, *PATTERNS} - {"random_model_8", "random_model_16"}
 assert LEFT_OUT.issubset(CASES)
 # Three workers on two cores are slow. By default they take the cases where a third worker changes the most.
 ON_THREE = {"fewer_rows_than_workers", "dropout_plain", "large_layers"}
 
-UNCUT = "the metric {} depends on how the batch is cut, so every worker runs the whole batch in {}"
-UNCUT_WARNINGS = {
-    "uncut_test_step": UNCUT.format("rows", "validation"),
-    "uncut_validation_of_a_layer": UNCUT.format("loss", "validation"),
-    "uncut_for_its_logs": UNCUT.format("worst", "training"),
+# The way that training takes, where it is not the first. A lower way would hide a missing correction.
+SECOND_WAY = set(
+    """
+    added_loss_variance constant_batch_size contrastive_compiled_eagerly contrastive_compiled_xla layer_that_centres
+    layer_that_draws_count layer_that_draws_gamma layer_that_rolls lookups_inside_and_outside_a_call
+    masks_across_a_gathered_call model_that_sums_over_rows operation_that_mixes_rows own_step_contrastive
+    own_step_looking_ahead own_step_penalised saturated_softmax_across_a_gathered_call step_that_sets_a_variable
+    uncut_for_its_logs zipped_batches_of_two_sizes pattern_adamatch pattern_dual_encoder pattern_gan_ada
+    pattern_message_passing pattern_metric_learning pattern_mixup_in_the_step pattern_nnclr pattern_switch_transformer
+    """.split()  # noqa: SIM905
+)
+THIRD_WAY = {"layer_that_draws_unknown", "stateful_rnn", "step_under_its_own_xla", "pattern_stateful_lstm"}
+LOOPS = {f"pattern_{name}" for name in ("style_transfer", "deep_q", "ddpg", "dcgan_loop", "reptile", "actor_critic")}
+NO_FIT = {*LOOPS, "on_batch"}
+MAY_MIX_ROWS = set(DRAWN[14:])
+CAUSES = {
+    "uncut_test_step": "the metric rows depends on how the batch is cut, in SumsInValidation.test_step (uncut.py:",
+    "uncut_validation_of_a_layer": "the layer centres_in_validation (uncut.py:",
+    "uncut_for_its_logs": "the metric worst depends on how the batch is cut, in LogsTheWorst.train_step (uncut.py:",
 }
-KNOWN_WARNINGS = ("train_on_batch", "in parallel", "stateful ops", "new train function", *UNCUT_WARNINGS.values())
+# The cases that may give each warning.
+KNOWN_WARNINGS = {
+    "so only the calls of models and layers are cut": {*SECOND_WAY, *MAY_MIX_ROWS, *LOOPS, *CAUSES},
+    "so every worker runs the whole batch": {*THIRD_WAY, "pattern_style_transfer", "pattern_actor_critic"},
+    "no automatic checkpoints": NO_FIT,
+    "stateful ops": [name for name in CASES if name.startswith(("layer_that_draws", "pattern_mixup"))],
+    "in parallel": CASES,
+    "new train function": CASES,
+}
 
 
 @pytest.fixture(scope="module")
@@ -66,9 +96,13 @@ def test_every_worker_has_the_single_process_answer(runner, case, workers):
             np.testing.assert_allclose(found[key], value, atol=BOUND, rtol=1e-6 if "history" in key else 0, err_msg=key)
         assert largest_gap(found, outcome.ranks[0]) == 0
     warnings = warnings_in(outcome.output, "tflaunch: warning")
-    assert [line for line in warnings if not any(words in line for words in KNOWN_WARNINGS)] == []
-    if case in UNCUT_WARNINGS:
-        assert outcome.whole_output.count(UNCUT_WARNINGS[case]) == 1
+    known = [words for words, cases in KNOWN_WARNINGS.items() if case in cases]
+    assert [line for line in warnings if not any(words in line for words in known)] == []
+    if case not in MAY_MIX_ROWS:
+        way = "3" if case in THIRD_WAY else "2" if case in SECOND_WAY else "1"
+        assert set(re.findall(r"^way (\d)$", outcome.output, re.MULTILINE)) == (set() if case in NO_FIT else {way})
+    if case in CAUSES:
+        assert outcome.whole_output.count(CAUSES[case]) == 1
 
 
 @pytest.mark.thorough
@@ -76,7 +110,7 @@ def test_every_worker_has_the_single_process_answer(runner, case, workers):
 def test_the_check_catches_a_shared_lookup_that_is_not_corrected(runner, lab, case):
     off = ("--env", "TFLAUNCH_DISABLE_CORRECTIONS=lookups")
     output = lab.run("up", "-n", 2, *off, lab.copy("run_cases.py", "cases"), "out", case)
-    assert "the update of transformer/embedding_1/embeddings depends on how the batch is cut" in output
+    assert "embedding_1" in output and lab.status()["sharing"][0]["way"] > 1
     assert largest_gap(lab.project / f"out/{case}-1.npz", runner.reference(case)) < BOUND
 
 
@@ -123,8 +157,9 @@ def test_workers_must_be_weighed_by_their_rows(runner, lab, case):
         thorough(["dataset_repeated", "dataset_of_unknown_length", "dataset_padded"]),
         thorough(["frozen_by_a_callback", "gan", "decisions", "compiled_steps_per_execution"]),
         thorough(["frozen_then_tuned", "subclassed", "compiled_eagerly"]),
+        thorough(["own_step_penalised", "layer_that_centres", "stateful_rnn", "stateful_draws_of_every_kind"]),
     ],
-    ids=["each kind", "more inputs", "models", "more models"],
+    ids=["each kind", "more inputs", "models", "more models", "lower ways"],
 )
 def test_a_kill_in_every_fit_changes_no_bit(runner, lab, killed):
     options = ("--checkpoint-every", "1steps", "--env", "KILL_EACH_FIT=1")

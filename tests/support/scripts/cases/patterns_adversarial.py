@@ -1,5 +1,7 @@
 """Adversarial training through fit, in the patterns of public examples."""
 
+import os
+
 import keras
 import tensorflow as tf
 from keras import layers, ops
@@ -70,7 +72,11 @@ def pattern_wgan_gp():
     """As keras-io's generative/wgan_gp: a gradient inside the loss, and two updates of the critic in a step."""
     # A last bias would cancel out of this loss, and leave Adam only rounding to follow.
     judge = stack(PICTURE, conv(3, strides=2), layers.Dropout(0.2), layers.Flatten(), layers.Dense(1, use_bias=False))
-    return train(PenalisedSlope(painter(), judge), pictures(), loss=None)
+    # On a busy machine, stock Keras ends up to 3e-4 apart from itself unless Grappler leaves this step alone.
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": "TFLAUNCH_RANK" not in os.environ})
+    result = train(PenalisedSlope(painter(), judge), pictures(), loss=None)
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": False})
+    return result
 
 
 class Conditioned(Duel):
