@@ -47,8 +47,8 @@ OWN = """
 
 def test_workers_with_their_own_data_get_the_lookups_and_logs_of_one_process(lab):
     output = against_one_process(lab, PLACES + OWN, "--input", "own")
-    assert output.count("depends on how the batch is cut") == 2
-    assert "the metric sse depends" in output and "the metric worst depends" in output
+    assert "the metric sse depends" in output and "every worker runs the whole batch in training" in output
+    assert {(one["what"], one["way"]) for one in lab.status()["sharing"]} == {("training", 3), ("validation", 2)}
 
 
 @pytest.mark.thorough
@@ -118,8 +118,10 @@ LATE = """
 @pytest.mark.thorough
 def test_a_recovery_takes_the_way_that_a_later_check_chose(lab):
     output = against_one_process(lab, PLACES + LATE)
-    assert output.count("only the calls of models and layers are cut") == 2
+    notices = "every worker runs the whole batch in training", "the calls of models and layers are cut in validation"
+    assert list(map(output.count, notices)) == [1, 1]
     (lab.project / "result-0.npz").rename(lab.project / "undisturbed.npz")
-    output = lab.run("up", "-n", 2, "--checkpoint-every", "1steps", "--env", "KILL_AT=43", "script.py")
-    assert lab.status()["restarts"] == 1 and output.count("only the calls of models and layers are cut") == 2
+    # Each of the two late checks ends an attempt.
+    output = lab.run("up", "-n", 2, "--checkpoint-every", "1steps", "--env", "KILL_AT=0 0 43", "script.py")
+    assert lab.status()["restarts"] == 1 and list(map(output.count, notices)) == [1, 1]
     assert largest_gap(lab.project / "result-1.npz", lab.project / "undisturbed.npz") == 0

@@ -28,30 +28,34 @@ _STATEFUL |= {"Multinomial", "RandomShuffle", "RandomGamma", "RandomPoissonV2", 
 
 
 class DrawCounts:
-    """The counters of one function: one for each op in each of its traces."""
+    """The counters of one function: one for each op in each of its traces.
+
+    Each holds the op's two seeds after its count. They are fixed by the trace, which a resumed run may make later, under
+    another global seed.
+    """
 
     def __init__(self) -> None:
         self.variables: dict[str, Any] = {}
-        self._saved: dict[str, int] = {}  # also of traces that this attempt has not made yet
+        self._saved: dict[str, list[int]] = {}  # also of traces that this attempt has not made yet
         _all.add(self)
 
-    def state(self) -> dict[str, int]:
-        return self._saved | {name: int(variable.numpy()) for name, variable in self.variables.items()}
+    def state(self) -> dict[str, list[int]]:
+        return self._saved | {name: variable.numpy().tolist() for name, variable in self.variables.items()}
 
-    def resume(self, state: dict[str, int]) -> None:
-        self._saved = dict(state)
+    def resume(self, state: dict[str, list[int]]) -> None:
+        self._saved = {name: [0, *seeds] for name, (_, *seeds) in self.state().items()} | state
         for name, variable in self.variables.items():
-            variable.assign(state.get(name, 0))
+            variable.assign(self._saved[name])
 
     @contextmanager
     def tracing(self, name: str, graph: Any = None) -> Iterator[None]:
         with _trace.set(_Trace(self, name, graph or collectives.current_graph())):
             yield
 
-    def counter(self, name: str) -> Any:
+    def counter(self, name: str, seeds: list[int]) -> Any:
         if name not in self.variables:
             with strategy.outside_trace(), tf.device("CPU:0"):
-                self.variables[name] = tf.Variable(self._saved.get(name, 0), dtype=tf.int64, trainable=False)
+                self.variables[name] = tf.Variable(self._saved.get(name, [0, *seeds]), dtype=tf.int64, trainable=False)
         return self.variables[name]
 
 
@@ -86,8 +90,9 @@ def draw(op: str, /, shape: Any, *args: Any, seed: int = 0, seed2: int = 0, **kw
     assert trace
     trace.draws += 1
     blocks = _BLOCKS_PER_VALUE * tf.reduce_prod(tf.cast(shape, tf.int64))
-    start = trace.counts.counter(f"{trace.name} {trace.draws}").assign_add(blocks) - blocks
-    key, counter = (tf.bitcast(tf.stack(words), tf.uint64) for words in ([tf.constant(seed, tf.int64)], [start, seed2]))
+    variable = trace.counts.counter(f"{trace.name} {trace.draws}", [seed, seed2])
+    end, first, second = tf.unstack(variable.assign_add(tf.stack([blocks, 0, 0])))
+    key, counter = (tf.bitcast(tf.stack(words), tf.uint64) for words in ([first], [end - blocks, second]))
     named = dict(zip(("minval", "maxval") if op == "random_uniform_int" else ("dtype",), args, strict=False))
     return _STATELESS[op](
         shape=shape, key=key, counter=counter, alg=tf.random.Algorithm.PHILOX.value, **named, **kwargs

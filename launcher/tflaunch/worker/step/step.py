@@ -40,7 +40,7 @@ class StepState(NamedTuple):
     done: int
     signatures: list[Shapes]
     plan: dict[str, Any]  # the fields of a `CutPlan`
-    draws: dict[str, int] | None = None  # the state of its `DrawCounts`
+    draws: dict[str, list[int]] | None = None  # the state of its `DrawCounts`
 
 
 class Step:
