@@ -125,6 +125,10 @@ HARD = {
                 loss += eager(x + shift, y)
             return loss
     """,
+    "a trace without arguments": """
+        on_all_rows = tf.function(lambda: eager(X, Y))
+        step = lambda x, y: on_all_rows()
+    """,
     "XLA": """
         step = tf.function(eager, jit_compile=True)
     """,

@@ -51,6 +51,26 @@ def test_three_workers_pass_within_the_bound(lab):
 
 
 @pytest.mark.thorough
+@pytest.mark.parametrize("wrap", ["", "tf.function"])
+def test_a_plain_loop_is_compared_and_its_way_shown(lab, wrap):
+    source = f"""
+    model, optimizer = net(), keras.optimizers.Adam(0.01)
+    size = int(os.environ["TFLAUNCH_WORLD_SIZE"])
+    def step():
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((model(X) - Y) ** 2)
+        optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
+    step = {wrap}(step)
+    while True:
+        step()
+    """
+    output = lab.run("verify", "--steps", 6, lab.script(source))
+    assert "over 6 steps, within 1e-05" in output and "dense_1/kernel" in output and "calls" in output
+    output = lab.run("verify", "--steps", 6, lab.script(source.replace("- Y)", "- Y * size)")), code=1)
+    assert "first part at step 1" in output
+
+
+@pytest.mark.thorough
 def test_a_script_with_a_scope_is_told_what_it_is_compared_with(lab):
     script = lab.script(
         """

@@ -17,7 +17,7 @@ Arrays = list[tuple[str, Any]]
 class Trial:
     summary: Summary
     steps: list[Arrays]  # the weights after each
-    rows: list[int]
+    rows: list[int]  # 0 in a loop of the script's own
     gradients: Arrays  # of the first step
     has_scope: bool = False  # whether the script made a model in a strategy's scope
 

@@ -58,7 +58,7 @@ def _gradient_gap(first: Arrays, second: Arrays) -> float:
 def _failure(trial: Trial, where: str) -> Verdict | None:
     summary = trial.summary
     if summary.state == "succeeded":
-        idle = Verdict(False, f"the script takes no step with Keras 3's fit or train_on_batch {where}.")
+        idle = Verdict(False, f"the script takes no step with Keras 3's fit, train_on_batch or optimizers {where}.")
         return None if trial.steps else idle
     last = summary.failures[-1] if summary.failures else None
     return Verdict(False, f"the script fails {where}: {(last or summary).message}", detail=last.detail if last else "")
@@ -85,7 +85,7 @@ def judge(run: Callable[[int, int, str], Trial], workers: int) -> Verdict:
             "the script makes its model in a strategy's scope, and the reference is the same script without the scope. "
             "With the scope, plain python reads a batch ahead, so it can see a shuffled dataset in another order."
         )
-    if not verdict.agrees and spread.rows[:1] == [single.rows[0] * workers]:
+    if not verdict.agrees and single.rows[0] and spread.rows[:1] == [single.rows[0] * workers]:
         verdict.message = (
             f"the script's batch has {single.rows[0]} rows in one process and {spread.rows[0]} on {workers} workers, so it "
             "trains another model. Under tflaunch a batch size is the global one: do not multiply it by the replica count."

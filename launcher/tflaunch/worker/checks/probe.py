@@ -22,22 +22,38 @@ SAMPLE = 2**16  # values of each variable
 @contextmanager
 def recording(step: Step, batch: Batch) -> Iterator[None]:
     """Around a training step."""
-    steps, nudge = run.settings.training.probe or (0, 0)
     number = run.progress.step + 1
-    if nudge:  # as another order of summation would
-        generator = np.random.default_rng([number, nudge])
-        for variable in map(backing, step.model.trainable_variables):
-            factor = 1 + nudge * 2**-23 * generator.choice([-1, 1], variable.shape)
-            variable.assign(variable * tf.cast(factor, variable.dtype))
+    _nudge(step.model.trainable_variables, number)
     if number == 1 and not batch.counts:
         with suppress(Exception), collectives.lockstep():  # a step that cannot run eagerly is judged by its weights
             cut = Cut.of_step(batch.leaves, step.plan) if run.world > 1 else None
             _record("gradients", list(rehearse(step, batch, cut, Rehearsal(), rewind=False).gradients.values()))
     yield
-    weights = [(name_of(variable), variable) for variable in distinct({"": step.model.weights})[""]]
-    _record(f"step-{number}", weights, rows=sum(batch.counts or [batch.rows]))
+    _end_step(number, step.model.weights, sum(batch.counts or [batch.rows]), together=True)
+
+
+def record_update(variables: list[Any], *, together: bool) -> None:
+    """After an update in a loop of the script's own, whose rows are not known."""
+    number, trained = run.progress.step + 1, [variable for variable in variables if variable.trainable]
+    _nudge(trained, number)
+    _end_step(number, trained, 0, together=together)
+
+
+def _nudge(variables: list[Any], number: int) -> None:
+    """Move them as another order of summation would."""
+    _, nudge = run.settings.training.probe or (0, 0)
+    generator = np.random.default_rng([number, nudge])
+    for variable in map(backing, variables if nudge else ()):
+        factor = 1 + nudge * 2**-23 * generator.choice([-1, 1], variable.shape)
+        variable.assign(variable * tf.cast(factor, variable.dtype))
+
+
+def _end_step(number: int, variables: list[Any], rows: int, *, together: bool) -> None:
+    steps, _ = run.settings.training.probe or (0, 0)
+    _record(f"step-{number}", [(name_of(variable), variable) for variable in distinct({"": variables})[""]], rows=rows)
     if number >= steps:
-        collectives.meet("the last step to verify")
+        if together:
+            collectives.meet("the last step to verify")
         run.reporter.finish()
         os._exit(0)
 

@@ -18,7 +18,7 @@ import numpy as np
 import tensorflow as tf
 
 from tflaunch.wire import reports
-from tflaunch.worker.checks import guard
+from tflaunch.worker.checks import guard, probe
 from tflaunch.worker.core import collectives, strategy
 from tflaunch.worker.core.frames import call_site
 from tflaunch.worker.core.runtime import per_run, run
@@ -187,6 +187,8 @@ def after_update(variables: list[Any], *, has_met: bool) -> None:
     loops = _loops()
     loops.updates += 1
     custom_loops.note_unsaved("a GradientTape")
+    if run.is_verifying:
+        probe.record_update(variables, together=has_met)
     custom_loops.count_step()
     if not are_shared() and run.world > 1:
         if not loops.has_told:

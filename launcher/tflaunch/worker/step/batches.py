@@ -37,7 +37,8 @@ def from_all(batch: Batch) -> Batch | None:
 
 def _pack(batch: Batch) -> bytes:
     tensors = tf.nest.flatten(batch.leaves, expand_composites=True)
-    return tf.io.serialize_tensor([tf.io.serialize_tensor(tensor) for tensor in tensors]).numpy()
+    texts = tf.convert_to_tensor([tf.io.serialize_tensor(tensor) for tensor in tensors], tf.string)  # there may be none
+    return tf.io.serialize_tensor(texts).numpy()
 
 
 def _unpack(data: bytes, like: Batch) -> Batch:

@@ -58,7 +58,7 @@ PATCHES: Table = {
         for_verify(f"{_FILES}:RenameFile", partial(harmless.destroy, 2)),
         for_verify(
             f"{_STRATEGY}.run",
-            lambda *_, **__: run.refuse("verify compares Keras 3's own training, not a custom loop or tf-keras"),
+            lambda *_, **__: run.refuse("verify compares Keras 3's own training, not a strategy.run loop or tf-keras"),
             why="`verify` cannot record these steps",
         ),
     ],
