@@ -30,7 +30,7 @@ from figures import Figure, interleave
 MLP = "mlp", "small MLP, batch 32", 32, 300
 CNN = "cnn", "CIFAR-10 CNN, batch 128", 128, 10
 DENSENET = "densenet", "DenseNet121 at 192x192, batch 16", 16, 1
-CONTRASTIVE = "contrastive", "SimCLR-like model, batch 128", 128, 5
+CONTRASTIVE = [("contrastive", f"SimCLR-like model, batch {batch}", batch, 1536 // batch) for batch in (128, 512)]
 ADDRESSES = "198.18.2.1", "198.18.2.2"
 
 Model = tuple[str, str, int, int]
@@ -44,7 +44,7 @@ def _milliseconds(repeats: int, model: Model, **contenders: Contender) -> dict[s
     warm_up(*contenders.values())
 
     def step(contender: Contender) -> float:
-        if len(contenders) > 3:  # after so long a pause, a virtual machine may first have to fetch its memory
+        if "apart" in contenders:  # after so long a pause, a virtual machine may first have to fetch its memory
             contender.train()
         return 1000 * contender.train() / model[3]
 
@@ -87,21 +87,24 @@ def local(repeats: int) -> Iterator[Figure]:
         measure = f"Step time, {model[1]}, 2 workers"
         yield Figure(measure, "tf-keras, launched by hand", "ms", times["ours"], times["legacy"], at_most=target)
         yield Figure(measure, "PyTorch DDP", "ms", times["ours"], times["torch"])
-        ours, one, two = ([1000 * model[2] / time for time in times[name]] for name in ("ours", "alone", "apart"))
-        measure, floor = f"Throughput, {model[1]}, 2 workers on one core each", 1.8 if model is CNN else None
-        yield Figure(measure, "One process on one core", "rows/s", ours, one, at_least=floor)
-        yield Figure(measure, "Two unconnected processes with half the batch each", "rows/s", ours, two)
+        yield from _throughput(model, times, 1.8 if model is CNN else None)
+
+
+def _throughput(model: Model, times: dict[str, list[float]], floor: float | None) -> Iterator[Figure]:
+    ours, one, two = ([1000 * model[2] / time for time in times[name]] for name in ("ours", "alone", "apart"))
+    measure = f"Throughput, {model[1]}, 2 workers on one core each"
+    yield Figure(measure, "One process on one core", "rows/s", ours, one, at_least=floor)
+    yield Figure(measure, "Two unconnected processes with half the batch each", "rows/s", ours, two)
 
 
 def contrastive(repeats: int) -> Iterator[Figure]:
     """Its loss compares all rows, so only the calls of its encoder can be cut."""
-    model, script = CONTRASTIVE, str(SUBJECTS / "contrastive.py")
-    with Bench() as bench:
-        spread, alone = under_tflaunch(bench, _args(model), script=script), _unconnected(bench, model, 1, script)
-        times = _milliseconds(repeats, model, ours=spread, alone=alone)
-    ours, one = ([1000 * model[2] / time for time in times[name]] for name in ("ours", "alone"))
-    measure = f"Throughput, {model[1]}, 2 workers on one core each"
-    yield Figure(measure, "One process on one core", "rows/s", ours, one, at_least=1.6)
+    script = str(SUBJECTS / "contrastive.py")
+    for model in CONTRASTIVE:
+        with Bench() as bench:
+            peers = {"alone": _unconnected(bench, model, 1, script), "apart": _unconnected(bench, model, 2, script)}
+            times = _milliseconds(repeats, model, ours=under_tflaunch(bench, _args(model), script=script), **peers)
+        yield from _throughput(model, times, 1.6)
 
 
 def _slow_link(bench: Bench) -> list[list[str]]:

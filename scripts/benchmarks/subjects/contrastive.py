@@ -50,4 +50,6 @@ model.compile(keras.optimizers.Adam(1e-4))
 images = np.random.default_rng(0).random((options.batch * options.steps, *shape), "float32")
 turns = gate.Gate(options.gate, RANK)
 callbacks = [keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, logs: turns.pass_through(epoch))]
-model.fit(images, images[:, :, ::-1].copy(), batch_size=options.batch, epochs=10**6, callbacks=callbacks, verbose=0)
+# One endless pass. At the end of each, a plain process on one core can stand idle for seconds as it drops its iterator.
+views = tf.data.Dataset.from_tensor_slices((images, images[:, :, ::-1])).batch(options.batch, True).repeat()
+model.fit(views, steps_per_epoch=options.steps, epochs=10**6, shuffle=False, callbacks=callbacks, verbose=0)
