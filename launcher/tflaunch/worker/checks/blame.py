@@ -9,6 +9,7 @@ import numpy as np
 from tflaunch.worker.checks.comparison import Comparer
 from tflaunch.worker.core import collectives
 from tflaunch.worker.core.frames import defined_at, is_from_keras
+from tflaunch.worker.step import cut as cuts
 from tflaunch.worker.step.cut import Rehearsal
 from tflaunch.worker.step.feed import Batch
 from tflaunch.worker.step.plan import CutPlan
@@ -18,7 +19,7 @@ from tflaunch.worker.step.trail import Event, Trail
 
 def suspects(comparer: Comparer, batch: Batch, plan: CutPlan) -> list[Any]:
     """The layers that were running where a cut run first leaves the whole one, innermost first. All must call."""
-    whole, cut = Trail(), Trail()
+    whole, cut = Trail(), Trail(lambda: not (own := cuts.current()) or bool(own.count))
     draws = comparer.whole(batch, Rehearsal(trail=whole)).record.draws
     with suppress(collectives.Apart):
         comparer.cut(batch, Rehearsal(whole_draws=draws, trail=cut), plan)
@@ -56,6 +57,7 @@ def _agrees(whole: Event, parts: list[Event], tolerance: float) -> bool:
             )
         return len(expected) > 1 and len(set(map(len, own))) == 1 and close(np.sum(own, 0), expected)  # time first
 
+    parts = [part for part in parts if part.is_real]
     if any(len(part.rows) != len(whole.rows) or not close(part.state, whole.state) for part in parts):
         return False
     if parts[0].slices > 0 and sum(part.slices for part in parts) != -whole.slices:

@@ -162,9 +162,9 @@ class Cut:
         return tf.math.multiply_no_nan(wide, tf.cast(self.weight, wide.dtype))
 
     def if_real(self, value: Tensor) -> Tensor:
-        """Zero on a worker that has no rows of its own."""
-        if isinstance(self.count, int):
-            return value if self.count else tf.zeros_like(value)
+        """Zero on a worker that has no rows of its own. It still depends on `value`, so all make the same exchanges."""
+        if isinstance(self.count, int) and self.count:
+            return value
         return tf.where(self.count > 0, value, tf.zeros_like(value))
 
     def unweighted(self, value: Tensor) -> Tensor:

@@ -16,14 +16,16 @@ class Event(NamedTuple):
     rows: list[list[float]]  # for each tensor, a number for each of its rows
     state: list[float]  # what must be the same on every worker as in one process
     slices: int = 0  # of a lookup on this worker's rows
+    is_real: bool = True  # and not of the row that a worker without any takes at weight 0
 
 
 class Trail:
-    def __init__(self) -> None:
+    def __init__(self, is_real: Callable[[], bool] = lambda: True) -> None:
+        self._is_real = is_real
         self.events: list[Event] = []
         self.failed_in: list[Any] = []  # the layers that were running when an error was raised
         self._running: list[Any] = []
-        self._lookups: dict[int, tuple[list[Any], bool]] = {}
+        self._lookups: dict[int, tuple[list[Any], bool, bool]] = {}
 
     @contextmanager
     def within(self, layer: Any) -> Iterator[None]:
@@ -39,23 +41,24 @@ class Trail:
     def follow(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Make the innermost layer's call. Its inputs are its caller's doing."""
         layer = self._running[0]
-        self.events.append(Event(self._running[1:], _rows((args, kwargs)), []))
+        self.events.append(Event(self._running[1:], _rows((args, kwargs)), [], is_real=self._is_real()))
         outputs = call(*args, **kwargs)
         kept = [*layer._losses, *(backing(variable).read_value() for variable in layer._non_trainable_variables)]
-        self.events.append(Event(self._running, _rows(outputs), [sum(rows) for rows in _rows(kept)]))
+        state = [sum(rows) for rows in _rows(kept)]
+        self.events.append(Event(self._running, _rows(outputs), state, is_real=self._is_real()))
         return outputs
 
     def note(self, outputs: Any) -> None:
-        self.events.append(Event(self._running, _rows(outputs), []))
+        self.events.append(Event(self._running, _rows(outputs), [], is_real=self._is_real()))
 
     def note_lookup(self, turn: int, *, is_cut: bool) -> None:
-        self._lookups[turn] = self._running, is_cut
+        self._lookups[turn] = self._running, is_cut, self._is_real()
 
     def note_slices(self, counts: dict[int, int]) -> None:
         """The slices that each lookup in a table has given, by its turn."""
         for turn, count in counts.items():
-            suspects, is_cut = self._lookups.get(turn, ([], False))
-            self.events.append(Event(suspects, [], [], count if is_cut else -count))
+            suspects, is_cut, is_real = self._lookups.get(turn, ([], False, True))
+            self.events.append(Event(suspects, [], [], count if is_cut else -count, is_real))
 
 
 def _rows(structure: Any) -> list[list[float]]:
