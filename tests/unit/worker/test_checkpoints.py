@@ -150,4 +150,7 @@ def test_a_tracked_loop_resumes_at_its_checkpoint(tmp_path, worker):
 
     assert [attempt(0, 3), attempt(1, 5)] == [(0, 3, [0, 1, 2], 3), (2, 10, [0, 1, 2, 3, 4], 5)]
     manifest = newest_manifest(tmp_path)
-    assert manifest.keys() == STORED | {"count", "plain", "reports"} and from_manifest(LoopContent, manifest).count == 4
+    assert manifest.keys() == STORED | {"count", "plain", "reports", "sharing"}
+    del manifest["sharing"]  # which the first release did not write
+    content = from_manifest(LoopContent, manifest)
+    assert (content.count, content.sharing) == (4, {})
