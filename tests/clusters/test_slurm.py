@@ -101,7 +101,10 @@ def test_slurms_own_signal_before_the_time_limit_requeues_the_code_as_launched(s
     assert "already running" in light.run("restart", code=2)
     (light.project / "go").touch()
     assert "succeeded" in light.run("wait")
-    logs = light.run("logs", "--attempt", 1)
+    # Slurm looks at its limits by its own clock, so its signal may come before the first attempt has begun.
+    last = light.events("attempt")[-1]
+    assert last["time"] > light.events("queued")[0]["time"]
+    logs = light.run("logs", "--attempt", last["attempt"])
     assert "as launched on n01 with 2 threads" in logs and "as launched on n02" in logs
     assert (light.status()["restarts"], light.status()["failures"]) == (0, [])
 
