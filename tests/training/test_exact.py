@@ -110,7 +110,8 @@ def test_every_worker_has_the_single_process_answer(runner, case, workers):
 def test_the_check_catches_a_shared_lookup_that_is_not_corrected(runner, lab, case):
     off = ("--env", "TFLAUNCH_DISABLE_CORRECTIONS=lookups")
     output = lab.run("up", "-n", 2, *off, lab.copy("run_cases.py", "cases"), "out", case)
-    assert "embedding_1" in output and lab.status()["sharing"][0]["way"] > 1
+    assert "the update of transformer/embedding_1/embeddings depends on how the batch is cut" in output
+    assert lab.status()["sharing"][0]["way"] == 3
     assert largest_gap(lab.project / f"out/{case}-1.npz", runner.reference(case)) < BOUND
 
 
