@@ -40,11 +40,13 @@ def _args(model: Model) -> list[object]:
     return [model[0], "--batch", model[2], "--steps", model[3]]
 
 
-def _milliseconds(repeats: int, model: Model, **contenders: Contender) -> dict[str, list[float]]:
+def _milliseconds(
+    repeats: int, model: Model, *, rewarm: bool = False, **contenders: Contender
+) -> dict[str, list[float]]:
     warm_up(*contenders.values())
 
     def step(contender: Contender) -> float:
-        if "apart" in contenders:  # after so long a pause, a virtual machine may first have to fetch its memory
+        if rewarm:  # after a long pause, a virtual machine may first have to fetch its memory
             contender.train()
         return 1000 * contender.train() / model[3]
 
@@ -83,7 +85,7 @@ def local(repeats: int) -> Iterator[Figure]:
         with Bench() as bench:
             peers = {"legacy": _tf_keras(bench, model), "torch": _torch(bench, model)}
             peers.update(alone=_unconnected(bench, model, 1), apart=_unconnected(bench, model, 2))
-            times = _milliseconds(repeats, model, ours=under_tflaunch(bench, _args(model)), **peers)
+            times = _milliseconds(repeats, model, rewarm=True, ours=under_tflaunch(bench, _args(model)), **peers)
         measure = f"Step time, {model[1]}, 2 workers"
         yield Figure(measure, "tf-keras, launched by hand", "ms", times["ours"], times["legacy"], at_most=target)
         yield Figure(measure, "PyTorch DDP", "ms", times["ours"], times["torch"])
@@ -103,7 +105,8 @@ def contrastive(repeats: int) -> Iterator[Figure]:
     for model in CONTRASTIVE:
         with Bench() as bench:
             peers = {"alone": _unconnected(bench, model, 1, script), "apart": _unconnected(bench, model, 2, script)}
-            times = _milliseconds(repeats, model, ours=under_tflaunch(bench, _args(model), script=script), **peers)
+            ours = under_tflaunch(bench, _args(model), script=script)
+            times = _milliseconds(repeats, model, rewarm=True, ours=ours, **peers)
         yield from _throughput(model, times, 1.6)
 
 

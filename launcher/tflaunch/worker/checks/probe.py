@@ -42,8 +42,10 @@ def record_update(variables: list[Any], *, together: bool) -> None:
 def _nudge(variables: list[Any], number: int) -> None:
     """Move them as another order of summation would."""
     _, nudge = run.settings.training.probe or (0, 0)
+    if not nudge:
+        return
     generator = np.random.default_rng([number, nudge])
-    for variable in map(backing, variables if nudge else ()):
+    for variable in map(backing, variables):
         factor = 1 + nudge * 2**-23 * generator.choice([-1, 1], variable.shape)
         variable.assign(variable * tf.cast(factor, variable.dtype))
 

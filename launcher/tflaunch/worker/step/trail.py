@@ -41,15 +41,18 @@ class Trail:
     def follow(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Make the innermost layer's call. Its inputs are its caller's doing."""
         layer = self._running[0]
-        self.events.append(Event(self._running[1:], _rows((args, kwargs)), [], is_real=self._is_real()))
+        self._add(self._running[1:], (args, kwargs))
         outputs = call(*args, **kwargs)
         kept = [*layer._losses, *(backing(variable).read_value() for variable in layer._non_trainable_variables)]
-        state = [sum(rows) for rows in _rows(kept)]
-        self.events.append(Event(self._running, _rows(outputs), state, is_real=self._is_real()))
+        self._add(self._running, outputs, kept)
         return outputs
 
     def note(self, outputs: Any) -> None:
-        self.events.append(Event(self._running, _rows(outputs), [], is_real=self._is_real()))
+        self._add(self._running, outputs)
+
+    def _add(self, suspects: list[Any], tensors: Any, kept: Any = ()) -> None:
+        state = [sum(rows) for rows in _rows(kept)]
+        self.events.append(Event(suspects, _rows(tensors), state, is_real=self._is_real()))
 
     def note_lookup(self, turn: int, *, is_cut: bool) -> None:
         self._lookups[turn] = self._running, is_cut, self._is_real()
