@@ -32,6 +32,14 @@ def send(pid: int, number: int = signal.SIGKILL) -> bool:
     return False
 
 
+def send_to_main_thread(pid: int, number: int) -> None:
+    """macOS, and glibc before 2.30, have no call for this, so there any thread may take the signal."""
+    if tgkill := getattr(ctypes.CDLL(None), "tgkill", None):
+        tgkill(pid, pid, number)
+    else:
+        send(pid, number)
+
+
 def stat(pid: int) -> list[bytes]:
     """The fields of /proc/PID/stat from the state on. The name before it may hold spaces."""
     return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()

@@ -88,6 +88,7 @@ def test_every_kind_of_failure_is_named_and_survived_and_slow_is_not_hung(lab, u
         "0:end:kill": "killed",
     }
     resumed = survive(lab, undisturbed, faults, "1:1:start:slow", "8:0:end:slow")
+    assert " in reach" in lab.status()["failures"][4]["detail"], "the stack is that of the moment when it froze"
     assert "stuck_in_python" in lab.status()["failures"][5]["detail"]
     assert resumed[7]["step"] in (67, 68), "SIGTERM loses no step"
     assert resumed[8]["finished"]

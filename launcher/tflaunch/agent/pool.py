@@ -105,8 +105,7 @@ class WorkerPool:
         worker.stack_deadline = self.clock.now
         if worker.stack.exists():  # the worker makes it once its handler is in place
             worker.stack_deadline += STACK_TIME
-            worker.signal(signal.SIGUSR2)
-            worker.signal(signal.SIGCONT)
+            worker.ask_for_stack()
 
     def clear(self, attempt: int) -> None:
         self.clearing = attempt

@@ -1,6 +1,7 @@
 """The agent's record of one worker process."""
 
 import os
+import signal
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -88,6 +89,12 @@ class WorkerProcess:
 
     def tail(self) -> str:
         return read_end(self.log, TAIL_BYTES).strip()
+
+    def ask_for_stack(self) -> None:
+        """A frozen worker must be woken to write it. If another thread wrote it, the main one would move on meanwhile."""
+        if self.pid and not self.exited:
+            processes.send_to_main_thread(self.pid, signal.SIGUSR2)
+            processes.send(self.pid, signal.SIGCONT)
 
     def read_stack(self) -> str:
         """The main thread's frames, from faulthandler's dump, and those of any thread that runs the user's code."""
