@@ -1,6 +1,7 @@
 """One run is one ClearML task, here in its offline mode. `test_recovery` covers the one TensorBoard log."""
 
 import json
+import re
 
 from samples import no_network
 
@@ -34,9 +35,10 @@ def test_a_scripts_own_task_is_one_task_across_workers_and_restarts(lab, tmp_pat
     with no_network(tmp_path / "keras") as env:  # even offline, ClearML looks for a newer version of itself
         lab.run("up", "-n", 2, "--checkpoint-every", "epoch", lab.script(SCRIPT), env=env)
     status = lab.status()
-    assert [failure["message"].partition(" at step")[0] for failure in status["failures"]] == [
-        "rank 0 on localhost was sent SIGTERM",
-        "rank 1 on localhost was killed by SIGKILL",
+    # A message names the last step that the worker reported, and it may die before it has reported one.
+    assert [re.sub(r" at step \d+", "", failure["message"]) for failure in status["failures"]] == [
+        "rank 0 on localhost was sent SIGTERM, so all workers saved a checkpoint and left.",
+        "rank 1 on localhost was killed by SIGKILL.",
     ]
     (folder,) = (path for path in (tmp_path / "cache/offline").iterdir() if path.is_dir())
     assert status["trackers"] == {"clearml-0": folder.name}
