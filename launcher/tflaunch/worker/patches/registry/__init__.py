@@ -19,7 +19,7 @@ from tflaunch.worker.patches.registry.patch import Missing, Patch, Table
 
 # Names groups of patches to leave out. It is for tests, which show that each is needed and that the checks notice.
 SWITCH = "TFLAUNCH_DISABLE_CORRECTIONS"
-PACKAGES = ("numpy", "numpy.random", *FRAMEWORKS, "clearml")
+PACKAGES = ("numpy", "numpy.random", *FRAMEWORKS, "clearml", "mlflow", "wandb")
 
 _patched = per_run(set[str])
 
@@ -35,6 +35,10 @@ def table(package: str) -> Table:
             from tflaunch.worker.patches.registry.for_tf_keras import PATCHES
         case "clearml":
             from tflaunch.worker.patches.registry.for_clearml import PATCHES
+        case "mlflow":
+            from tflaunch.worker.patches.registry.for_mlflow import PATCHES
+        case "wandb":
+            from tflaunch.worker.patches.registry.for_wandb import PATCHES
         case _:
             return for_python.TABLES[package]
     return PATCHES

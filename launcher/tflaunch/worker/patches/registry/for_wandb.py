@@ -1,0 +1,5 @@
+"""The patches of W&B."""
+
+from tflaunch.worker.patches.registry.patch import Table
+
+PATCHES: Table = {}
