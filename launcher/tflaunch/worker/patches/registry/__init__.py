@@ -14,18 +14,23 @@ from typing import Any
 from tflaunch.worker.core.frames import FRAMEWORKS
 from tflaunch.worker.core.runtime import per_run, run
 from tflaunch.worker.core.upstream import refuse_missing
-from tflaunch.worker.patches.registry import for_python
+from tflaunch.worker.patches.registry import for_files, for_python, for_verify
 from tflaunch.worker.patches.registry.patch import Missing, Patch, Table
 
 # Names groups of patches to leave out. It is for tests, which show that each is needed and that the checks notice.
 SWITCH = "TFLAUNCH_DISABLE_CORRECTIONS"
-PACKAGES = ("numpy", "numpy.random", *FRAMEWORKS, "clearml", "mlflow", "wandb")
+PACKAGES = ("sqlite3", "h5py", "numpy", "numpy.random", *FRAMEWORKS, "clearml", "mlflow", "wandb")
 
 _patched = per_run(set[str])
 
 
 def table(package: str) -> Table:
     """The patches of "python" or one of `PACKAGES`. Reading the table of a framework loads that framework."""
+    beneath = {"harmless": for_verify.PATCHES.get(package, []), "files": for_files.PATCHES.get(package, [])}
+    return {**beneath, **_own_table(package)}
+
+
+def _own_table(package: str) -> Table:
     match package:
         case "tensorflow":
             from tflaunch.worker.patches.registry.for_tensorflow import PATCHES
@@ -40,7 +45,7 @@ def table(package: str) -> Table:
         case "wandb":
             from tflaunch.worker.patches.registry.for_wandb import PATCHES
         case _:
-            return for_python.TABLES[package]
+            return for_python.TABLES.get(package, {})
     return PATCHES
 
 

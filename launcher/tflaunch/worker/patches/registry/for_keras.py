@@ -9,7 +9,7 @@ from tflaunch.worker.checks import undoing
 from tflaunch.worker.core.runtime import run
 from tflaunch.worker.identity import weights
 from tflaunch.worker.loops import tape_loops, traced_loops
-from tflaunch.worker.patches import calls, harmless, one_strategy, writers
+from tflaunch.worker.patches import calls, one_strategy, writers
 from tflaunch.worker.patches.exact import (
     batch_norm,
     element_order,
@@ -23,7 +23,6 @@ from tflaunch.worker.patches.exact import (
     random_draws,
 )
 from tflaunch.worker.patches.exact.random_draws import STAND_INS, STATEFUL
-from tflaunch.worker.patches.registry.for_python import for_verify
 from tflaunch.worker.patches.registry.patch import Patch, Table
 from tflaunch.worker.step import draw_counts, inputs, single_trace
 
@@ -186,12 +185,5 @@ PATCHES: Table = {
         _in_turn(f"keras:callbacks.ModelCheckpoint.{_FILE_HOOKS}", how="overrides"),
         _in_turn(f"keras:callbacks.BackupAndRestore.{_FILE_HOOKS}", how="overrides"),
         _in_turn("keras:callbacks.TensorBoard._configure_embeddings"),
-    ],
-    "harmless": [
-        for_verify("keras:callbacks.CSVLogger.__init__", harmless.log_nowhere),
-        for_verify("keras:callbacks.BackupAndRestore.__init__", harmless.back_up_aside),
-        for_verify(f"{_SAVING}:load_model", partial(harmless.load, 0)),
-        for_verify(f"{_H5}:load_model_from_hdf5", partial(harmless.load, 0)),
-        for_verify(f"{_SAVING}:load_weights_only", partial(harmless.load, 1)),
     ],
 }

@@ -5,14 +5,12 @@ from functools import partial
 from types import MethodType
 
 from tflaunch.worker.core import seeding, side_effects, sources
-from tflaunch.worker.core.runtime import run
-from tflaunch.worker.patches import ending, harmless
+from tflaunch.worker.patches import ending
 from tflaunch.worker.patches.registry.patch import Patch, Table
 
 _made = partial(side_effects.tolerate, side_effects.MADE, FileExistsError)
 _removed = partial(side_effects.tolerate, side_effects.REMOVED, FileNotFoundError)
 _races = partial(Patch, why="`if not exists: makedirs` and its like race between workers")
-for_verify = partial(Patch, why="`verify` must leave the user's files as they are", when=lambda: run.is_verifying)
 
 _PYTHON: Table = {
     "sources": [
@@ -26,17 +24,6 @@ _PYTHON: Table = {
         _races("os:mkdir,makedirs", _made),
         _races("os:remove,unlink,rmdir,rename,replace", _removed),
         _races("shutil:rmtree,move", _removed),
-    ],
-    "harmless": [
-        for_verify("os:remove,unlink,rmdir,truncate", partial(harmless.destroy, 1)),
-        for_verify("os:rename,replace", partial(harmless.destroy, 2)),
-        for_verify("os:mkdir,makedirs", harmless.make_folder),
-        for_verify("shutil:rmtree", partial(harmless.destroy, 1)),
-        for_verify("shutil:move", partial(harmless.destroy, 2)),
-        # Before Python 3.11, pathlib keeps its own references to the functions of `os`.
-        for_verify("pathlib:Path.unlink,rmdir", partial(harmless.destroy, 1)),
-        for_verify("pathlib:Path.rename,replace", partial(harmless.destroy, 2)),
-        for_verify("pathlib:Path.mkdir", harmless.make_folder),
     ],
     "ending": [
         Patch("threading:excepthook", ending.on_thread_error, why="Python goes on when a thread that trains has died"),

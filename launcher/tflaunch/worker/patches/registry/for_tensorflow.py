@@ -2,16 +2,13 @@
 
 from functools import partial
 
-from tflaunch.worker.core.runtime import run
 from tflaunch.worker.loops import custom_loops
-from tflaunch.worker.patches import harmless, one_strategy, summaries
-from tflaunch.worker.patches.registry.for_python import for_verify
+from tflaunch.worker.patches import one_strategy, summaries
 from tflaunch.worker.patches.registry.patch import Patch, Table
 
 _CONTEXT = "tensorflow.python.eager.context:Context"
 _STRATEGY = "tensorflow:distribute.MultiWorkerMirroredStrategy"
 _FUNCTIONS = "tensorflow.python.eager.polymorphic_function"
-_FILES = "tensorflow.python.lib.io._pywrap_file_io"  # all of `tf.io.gfile` ends here
 
 _only_one = partial(Patch, why="a process can have only one strategy with collectives")
 _hidden = partial(Patch, why="the script must see the strategy, and Keras 3 and the code inside a step must not")
@@ -52,14 +49,5 @@ PATCHES: Table = {
     ],
     "summaries": [
         Patch("tensorflow:summary.create_file_writer", summaries.create_writer, why="each worker would write a log"),
-    ],
-    "harmless": [
-        for_verify(f"{_FILES}:DeleteFile,DeleteRecursively", partial(harmless.destroy, 1)),
-        for_verify(f"{_FILES}:RenameFile", partial(harmless.destroy, 2)),
-        for_verify(
-            f"{_STRATEGY}.run",
-            lambda *_, **__: run.refuse("verify compares Keras 3's own training, not a strategy.run loop or tf-keras"),
-            why="`verify` cannot record these steps",
-        ),
     ],
 }

@@ -1,0 +1,1 @@
+"""What a script does to files happens once, as under plain `python`."""
