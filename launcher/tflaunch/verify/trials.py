@@ -8,7 +8,9 @@ import numpy as np
 
 from tflaunch.config.run import RunConfig
 from tflaunch.runs import following, starting
+from tflaunch.store import runs
 from tflaunch.store.summary import Summary
+from tflaunch.verify import leftovers
 
 Arrays = list[tuple[str, Any]]
 
@@ -31,7 +33,11 @@ def run_trial(config: RunConfig, env: dict[str, str], folder: Path, workers: int
     training = replace(config.training, probe=(steps, nudge), checkpoint_every=("steps", 2**62))
     config = replace(config, name=None, workers=workers, max_restarts=0, checkpoint_dir=None, training=training)
     paths = starting.start(config, env, folder)
-    summary = following.wait_or_stop(paths)
+    try:
+        summary = following.wait_or_stop(paths)
+    finally:
+        runs.wait_for_processes(paths)
+        leftovers.clear(paths)
     recorded = [path for number in range(1, steps + 1) if (path := paths.root / f"step-{number}.npz").exists()]
     gradients = paths.root / "gradients.npz"
     rows = [int(np.load(path)["rows"]) for path in recorded]

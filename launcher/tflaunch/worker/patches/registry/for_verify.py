@@ -1,43 +1,118 @@
 """The patches that only the trials of `verify` get, by package. They lie beneath all others."""
 
+import os
+import sys
 from functools import partial
+from typing import Any
 
 from tflaunch.worker.core.runtime import run
-from tflaunch.worker.patches import harmless
+from tflaunch.worker.files import view_libraries, view_os, view_tensorflow
+from tflaunch.worker.files.view_tensorflow import gfile, op, to_prefix, to_read, to_write
 from tflaunch.worker.patches.registry.patch import Patch
 
 _STRATEGY = "tensorflow:distribute.MultiWorkerMirroredStrategy"
 _FILES = "tensorflow.python.lib.io._pywrap_file_io"  # all of `tf.io.gfile` ends here
-_SAVING, _H5 = "keras.src.saving.saving_lib", "keras.src.legacy.saving.legacy_h5_format"
+_IO, _DATA = "tensorflow.python.ops.gen_io_ops", "tensorflow.python.ops.gen_dataset_ops"
+_MORE_DATA = "tensorflow.python.ops.gen_experimental_dataset_ops"
 
 for_verify = partial(Patch, why="`verify` must leave the user's files as they are", when=lambda: run.is_verifying)
 
+_OS = {
+    "stat statvfs chdir getxattr listxattr": view_os.read,
+    "lstat": partial(view_os.read, follow=False),
+    "readlink": view_os.read_link,
+    "access": view_os.access,
+    "getcwd getcwdb": view_os.working_folder,
+    "listdir": view_os.list_names,
+    "scandir": view_os.scan,
+    "chmod chown chflags utime setxattr removexattr": view_os.change,
+    "lchmod lchown lchflags": partial(view_os.change, follow=False),
+    "truncate": view_os.truncate,
+    "mkdir mkfifo mknod": view_os.make,
+    "symlink": view_os.symlink,
+    "link": view_os.link,
+    "remove unlink": view_os.remove,
+    "rmdir": view_os.remove_folder,
+    "rename replace": view_os.rename,
+}
+
+
+def _of_os(owner: str, names: str | None = None) -> list[Patch]:
+    """The patches of those functions of `os` that this system has, for `os` or for one who keeps its own references."""
+    pairs = [(name, wrapper) for group, wrapper in _OS.items() for name in group.split() if hasattr(os, name)]
+    return [for_verify(owner + name, wrapper) for name, wrapper in pairs if not names or name in names.split()]
+
+
+# Those that keep references come first, or importing them here would give them a wrapper to keep.
+_PYTHON = [
+    for_verify("tarfile:bltn_open", view_os.open_file),
+    for_verify("bz2:_builtin_open", view_os.open_file, when=lambda: run.is_verifying and "bz2" in sys.modules),
+    for_verify("tokenize:_builtin_open", view_os.open_file),
+    for_verify(
+        f"tempfile:_TemporaryFileCloser.{'close' if sys.version_info < (3, 12) else 'cleanup'}", view_os.close_temporary
+    ),
+]
+if sys.version_info < (3, 11):
+    _KEPT = "stat listdir scandir chmod mkdir unlink link rmdir rename replace readlink symlink getcwd"
+    _PYTHON += [
+        *_of_os("pathlib:_NormalAccessor.", _KEPT),
+        for_verify("pathlib:_NormalAccessor.open", view_os.open_file),
+    ]
+if sys.version_info[:2] == (3, 13):
+    _PYTHON += _of_os("glob:_StringGlobber.", "lstat scandir")
+_PYTHON += [
+    for_verify("builtins:open", view_os.open_file),
+    for_verify("io:open", view_os.open_file),
+    for_verify("os:open", view_os.open_descriptor),
+    *_of_os("os:"),
+]
+
+_GFILE: dict[str, Any] = {
+    "FileExists,IsDirectory,Stat,BufferedInputStream": view_tensorflow.read,
+    "WritableFile": view_tensorflow.write,
+    "GetChildren": view_tensorflow.children,
+    "GetMatchingFiles": view_tensorflow.matching,
+    "CreateDir": view_tensorflow.make_folder,
+    "RecursivelyCreateDir": view_tensorflow.make_folders,
+    "DeleteFile": view_tensorflow.remove,
+    "DeleteRecursively": view_tensorflow.remove_tree,
+    "RenameFile": view_tensorflow.rename,
+}
+_read_files = partial(op, to_read, ("filenames",))
+
 PATCHES: dict[str, list[Patch]] = {
-    "python": [
-        for_verify("os:remove,unlink,rmdir,truncate", partial(harmless.destroy, 1)),
-        for_verify("os:rename,replace", partial(harmless.destroy, 2)),
-        for_verify("os:mkdir,makedirs", harmless.make_folder),
-        for_verify("shutil:rmtree", partial(harmless.destroy, 1)),
-        for_verify("shutil:move", partial(harmless.destroy, 2)),
-        # Before Python 3.11, pathlib keeps its own references to the functions of `os`.
-        for_verify("pathlib:Path.unlink,rmdir", partial(harmless.destroy, 1)),
-        for_verify("pathlib:Path.rename,replace", partial(harmless.destroy, 2)),
-        for_verify("pathlib:Path.mkdir", harmless.make_folder),
+    "python": _PYTHON,
+    "sqlite3": [for_verify(f"{module}:connect", view_libraries.connect) for module in ("sqlite3", "sqlite3.dbapi2")],
+    "h5py": [
+        for_verify("h5py:File.__init__", view_libraries.open_h5),
+        for_verify("h5py.h5f:is_hdf5", view_libraries.is_h5),
     ],
+    "numpy": [for_verify("numpy.lib._datasource:_FileOpeners.__getitem__", view_libraries.numpy_opener)],
     "tensorflow": [
-        for_verify(f"{_FILES}:DeleteFile,DeleteRecursively", partial(harmless.destroy, 1)),
-        for_verify(f"{_FILES}:RenameFile", partial(harmless.destroy, 2)),
+        *(for_verify(f"{_FILES}:{names}", partial(gfile, action)) for names, action in _GFILE.items()),
+        for_verify(f"{_FILES}:CopyFile", view_tensorflow.copy),
+        for_verify("tensorflow:io.TFRecordWriter.__init__", view_tensorflow.write_records),
+        for_verify(f"{_IO}:read_file", partial(op, to_read, ("filename",))),
+        for_verify("tensorflow:io.write_file", partial(op, to_write, ("filename",))),
+        for_verify("tensorflow:io.matching_files", view_tensorflow.match_op),
+        for_verify(f"{_IO}:matching_files", view_tensorflow.match_op),
+        for_verify(f"{_IO}:save_v2,restore_v2", partial(op, to_prefix, ("prefix",))),
+        for_verify(
+            f"{_IO}:merge_v2_checkpoints", partial(op, to_prefix, ("checkpoint_prefixes", "destination_prefix"))
+        ),
+        for_verify(
+            "tensorflow.python.training.py_checkpoint_reader:CheckpointReader.__init__", view_tensorflow.read_checkpoint
+        ),
+        for_verify(f"{_DATA}:tf_record_dataset,text_line_dataset,fixed_length_record_dataset_v2", _read_files),
+        for_verify(f"{_MORE_DATA}:csv_dataset_v2", _read_files),
+        for_verify(f"{_DATA}:cache_dataset,cache_dataset_v2", view_tensorflow.cache),
+        for_verify(f"{_MORE_DATA}:save_dataset,save_dataset_v2,snapshot_dataset_v2", view_tensorflow.save_dataset),
+        for_verify(f"{_MORE_DATA}:load_dataset", partial(op, to_prefix, ("path",))),
         for_verify(
             f"{_STRATEGY}.run",
             lambda *_, **__: run.refuse("verify compares Keras 3's own training, not a strategy.run loop or tf-keras"),
             why="`verify` cannot record these steps",
         ),
     ],
-    "keras": [
-        for_verify("keras:callbacks.CSVLogger.__init__", harmless.log_nowhere),
-        for_verify("keras:callbacks.BackupAndRestore.__init__", harmless.back_up_aside),
-        for_verify(f"{_SAVING}:load_model", partial(harmless.load, 0)),
-        for_verify(f"{_H5}:load_model_from_hdf5", partial(harmless.load, 0)),
-        for_verify(f"{_SAVING}:load_weights_only", partial(harmless.load, 1)),
-    ],
+    "keras": [for_verify("keras.src.utils.file_utils:urlretrieve", view_libraries.download)],
 }
