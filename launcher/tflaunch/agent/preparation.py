@@ -88,6 +88,7 @@ class HostSetup:
             "type": "ready",
             "machine": asdict(self._share_of_machine()),
             "run_dir": str(self.paths.root),
+            "folder_id": self.paths.identify(),
             "project": self.project,
             "checkpoint_dir": str(self.checkpoints),
             "shares_checkpoints": self.shares_checkpoints,

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from tflaunch.store.files import read_records
+from tflaunch.store.files import locked, read_records
 
 
 class _Inside:
@@ -71,12 +71,20 @@ class RunPaths:
         for folder in (self.root, self.internal, self.logs, self.requests):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
+    def identify(self) -> str:
+        """A random name for this very folder, which the first to ask draws."""
+        with locked(self.internal / "folder-id") as fd:
+            if not os.fstat(fd).st_size:
+                os.write(fd, os.urandom(8).hex().encode())
+            return os.pread(fd, 16, 0).decode(errors="replace")
+
     def clear_scratch(self, before: int) -> None:
         """With the links that workers made for paths named by the clock. Another node may be in a later attempt."""
         for scratch in self.internal.glob("attempt-[0-9]*"):
             if int(scratch.name.partition("-")[2]) >= before:
                 continue
+            kept = set(read_records(scratch / "kept-links"))
             with suppress(OSError):
-                for link in filter(os.path.islink, read_records(scratch / "links")):
+                for link in filter(os.path.islink, {*read_records(scratch / "links")} - kept):
                     os.unlink(link)
             shutil.rmtree(scratch, ignore_errors=True)

@@ -137,7 +137,8 @@ class AgentHosts:
             self.inbox.append(("", notice(said)))
         endpoints = [placement.endpoint(network.addresses[name], port) for name in hosts for port in ports[name]]
         gpus = [(one.host.name, one.share.gpu) for one in assigned]
-        plan = launches.plan(attempt, self._context, self._summary, known_step, network.peers, gpus)
+        folder_ids = [hosts[one.host.name].facts["folder_id"] for one in assigned]
+        plan = launches.plan(attempt, self._context, self._summary, known_step, network.peers, gpus, folder_ids)
         for connection in hosts.values():
             shares = {one.rank: one.share for one in assigned if one.host is connection.host}
             launches.send(connection, plan, shares, len(endpoints), partial(placement.tf_config, endpoints))

@@ -35,7 +35,13 @@ def assign(config: RunConfig, hosts: Sequence[str], machines: Mapping[str, Machi
 
 
 def plan(
-    attempt: int, context: Context, summary: Summary, step: int | None, peers: list[str], gpus: Gpus
+    attempt: int,
+    context: Context,
+    summary: Summary,
+    step: int | None,
+    peers: list[str],
+    gpus: Gpus,
+    folder_ids: list[str],
 ) -> AttemptPlan:
     """What all hosts are told alike."""
     return {
@@ -45,6 +51,7 @@ def plan(
         "expected_step": step,
         "peers": peers,
         "nccl": len({(host, gpu) for host, gpu in gpus if gpu}) == len(gpus) > 1,  # it refuses two workers on one GPU
+        "folder_ids": folder_ids,
         "history": (len(summary.failures), summary.elapsed),
         "trackers": summary.trackers,
         "plans": summary.plans,
@@ -70,6 +77,7 @@ def send(
         trackers=plan["trackers"],
         plans=plan["plans"],
         void_fits=plan["void_fits"],
+        sharers=[rank for rank, one in enumerate(plan["folder_ids"]) if one == agent.facts["folder_id"]],
         training=Training(**plan["training"]),
     )
     workers: list[WorkerStart] = []

@@ -256,6 +256,7 @@ class HostReady(HostDescription):
     type: Literal["ready"]
     machine: dict[str, Any]  # a `placement.Machine`
     run_dir: str
+    folder_id: str  # the same on all hosts that share the run's folder
     project: str
     checkpoint_dir: str
     shares_checkpoints: bool  # whether the supervisor sees the same folder

@@ -36,6 +36,7 @@ class Hello(OfAttempt):
 class PeerReady(TypedDict):
     type: Literal["ready"]
     gpu: str | None
+    folder_id: str
     versions: dict[str, str | None]
     addresses: list[str]
 
@@ -54,6 +55,7 @@ class AttemptPlan(OfAttempt):
     expected_step: int | None
     peers: list[str]
     nccl: bool
+    folder_ids: list[str]  # of each rank's run folder
     history: tuple[int, float]
     trackers: dict[str, str]
     plans: dict[str, dict[str, Any]]

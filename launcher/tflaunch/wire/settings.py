@@ -43,6 +43,7 @@ class WorkerSettings:
     trackers: dict[str, str] = field(default_factory=dict)  # the ids of the tasks that earlier attempts began
     plans: dict[str, dict[str, Any]] = field(default_factory=dict)  # the latest for each key of `begin_again`
     void_fits: list[int] = field(default_factory=list)  # the training calls whose steps may have been wrong
+    sharers: list[int] = field(default_factory=list)  # the ranks that have this very run folder, on any host
     training: Training = field(default_factory=Training)
 
     @classmethod

@@ -80,7 +80,8 @@ class JoiningHosts:
         gpu_of = {host: one["gpu"] for host, one in facts.items()}
         gpus = [(cluster.address(rank)[0], gpu_of.get(host)) for rank, host in enumerate(cluster.endpoints)]
         addresses = sorted({address for one in facts.values() for address in one["addresses"]})
-        plan = launches.plan(attempt, self._context, summary, summary.checkpoint_step, addresses, gpus)
+        folder_ids = [facts[host]["folder_id"] if host in facts else "" for host in cluster.endpoints]
+        plan = launches.plan(attempt, self._context, summary, summary.checkpoint_step, addresses, gpus, folder_ids)
         record = self._record  # a replaced rank 0 has a new journal
         return {**plan, "trackers": record.trackers, "plans": record.plans, "void_fits": record.void_fits}
 
@@ -162,7 +163,8 @@ class JoiningHosts:
                 given = [str(ipaddress.ip_address(str(one))) for one in decoded["addresses"]]
                 addresses = [*given, self._links[host].address]
                 gpu = str(decoded.get("gpu") or "") or None
-                decoded = {"type": "ready", "addresses": addresses, "versions": dict(decoded["versions"]), "gpu": gpu}
+                told = {"versions": dict(decoded["versions"]), "folder_id": str(decoded.get("folder_id", ""))}
+                decoded = {"type": "ready", "addresses": addresses, "gpu": gpu, **told}
             rows = decoded["workers"] if decoded["type"] == "beat" else [decoded]
             if any(row.get("rank", rank) != rank for row in rows):
                 raise ValueError("another's rank")

@@ -62,7 +62,11 @@ class OwnAgent:
                 every = placement.divide(agent.host, agent.machine, len(cluster.neighbours), self._context.config.cores)
                 self._share = share = every[cluster.neighbours.index(cluster.rank)]
                 self.ready = PeerReady(
-                    type="ready", gpu=share.gpu, versions=agent.versions, addresses=message["addresses"]
+                    type="ready",
+                    gpu=share.gpu,
+                    versions=agent.versions,
+                    addresses=message["addresses"],
+                    folder_id=message["folder_id"],
                 )
                 self._emit(self.ready)
                 return

@@ -18,8 +18,9 @@ from tflaunch.wire import reports
 from tflaunch.worker.checkpoint import appended_logs, void_files
 from tflaunch.worker.checkpoint.catalog import fetch
 from tflaunch.worker.checkpoint.content import FitContent, Saved
-from tflaunch.worker.core import collectives, side_effects
+from tflaunch.worker.core import collectives
 from tflaunch.worker.core.runtime import per_run, run
+from tflaunch.worker.files import aside, opening
 
 CHUNK = 2**22
 
@@ -40,7 +41,7 @@ class Captured:
 
 class Artifacts:
     def __init__(self) -> None:
-        self.flushers: set[Callable[[], None]] = set()  # called before each checkpoint, for logs that buffer
+        self.flushers: set[Callable[[], None]] = {opening.flush_texts}  # called before each checkpoint
         self._tracked: dict[str, str] = {}  # path to kind: "model", "csv" or "events"
         self._announced: set[str] = set()
         self._stored: dict[str, tuple[tuple[int, int], int, list[str]]] = {}  # path to identity, size and chunks
@@ -176,7 +177,7 @@ def _lacks(path: str, chunks: list[str] | None) -> bool:
 
 
 def _replace(path: str, data: bytes, chunks: list[str]) -> None:
-    with side_effects.one_at_a_time():
+    with aside.one_at_a_time():
         if path in appended_logs.written():
             appended_logs.restore(path, data)
         elif _chunk_names(path) != chunks:

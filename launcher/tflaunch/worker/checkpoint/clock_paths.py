@@ -11,10 +11,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tflaunch.store.files import append_record, write_atomically
-from tflaunch.worker.core import collectives, side_effects
+from tflaunch.store.files import write_atomically
+from tflaunch.worker.core import collectives
 from tflaunch.worker.core.runtime import run
-from tflaunch.worker.identity.description import CLOCK
+from tflaunch.worker.files import aliases, aside
+from tflaunch.worker.files.history import history
+from tflaunch.worker.files.names import CLOCK, local_path
 
 _ATTRIBUTES = {"TensorBoard": "log_dir", "CSVLogger": "filename", "ModelCheckpoint": "filepath"}
 
@@ -27,7 +29,7 @@ def settle(fit: int, callbacks: list[Any], saved: list[str] | None) -> list[str]
         for cls in type(callback).__mro__
         if cls.__name__ in _ATTRIBUTES and cls.__module__.startswith(("keras.", "tf_keras."))
     ]
-    writers = [writer for writer in writers if side_effects.local_path(getattr(*writer, None))]
+    writers = [writer for writer in writers if local_path(getattr(*writer, None))]
     own = [run.portable(os.path.realpath(getattr(*writer))) for writer in writers]
     first = collectives.share((saved or _remember(fit, own)) if run.is_chief else None)[0]
     # A rank may have callbacks that the chief lacks, so paths pair up by their form.
@@ -53,22 +55,20 @@ def _redirect(writer: tuple[Any, str], own: Path, first: Path) -> None:
     link, target = Path(*own.parts[:depth]), Path(*first.parts[:depth])
     if run.is_chief:
         run.notice(f"logs and models go on in {target}, where the first attempt began them", "info")
-    with side_effects.one_at_a_time():
+    with aside.one_at_a_time():
         if link.is_dir() and not link.is_symlink() and _is_new(link, own):
             _merge(link, target)
         if "{" not in link.name and not os.path.lexists(link):
             is_folder = depth < len(own.parts) or writer[1] == "log_dir"
             (target if is_folder else target.parent).mkdir(parents=True, exist_ok=True)
-            link.parent.mkdir(parents=True, exist_ok=True)
-            append_record(run.scratch / "links", str(link))  # for the agent, should this worker be killed
-            link.symlink_to(target)
+            aliases.link(str(link), str(target))
     setattr(*writer, str(first))
 
 
 def _is_new(folder: Path, inner: Path) -> bool:
     """Whether a folder is empty or of this attempt. An older one is the user's, and stays as it is."""
     inside = [str(path) for path in (inner, *inner.parents) if path.is_relative_to(folder)]
-    return any(map(side_effects.made_in_this_attempt, inside)) or not any(folder.iterdir())
+    return any(map(history().has_made, inside)) or not any(folder.iterdir())
 
 
 def _merge(folder: Path, target: Path) -> None:

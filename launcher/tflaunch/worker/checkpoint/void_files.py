@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from tflaunch.store.files import append_record, read_records
-from tflaunch.worker.core import side_effects
 from tflaunch.worker.core.runtime import run
+from tflaunch.worker.files import aside
 
 # What Keras keeps beside a model. Left alone, these would have `BackupAndRestore` skip the epochs of the void call.
 _BESIDE = {"latest.weights.h5": ("latest.weights.h5.bkp", "training_metadata.json", "training_metadata.json.bkp")}
@@ -46,7 +46,7 @@ def note_log(fit: int, path: str, size: int) -> None:
 def take_back() -> None:
     """Of the workers that share a run folder, the first does it, and the others wait for that."""
     for fit in run.settings.void_fits:
-        with side_effects.one_at_a_time():
+        with aside.one_at_a_time():
             records = list(read_records(_ledger(fit)))
             for path, stamp in {path: stamp for kind, path, stamp in records if kind == "model"}.items():
                 _set_aside(fit, path, stamp)

@@ -13,7 +13,7 @@ LOOP_PATIENCE = 2.0, 3  # seconds and steps
 
 class Progress:
     def __init__(self) -> None:
-        self._step = self._ticks = self._meetings = 0
+        self._step = self._ticks = self._meetings = self._exchanges = 0
         self._phase: reports.Phase = "script"
         self._plan: reports.Plan = {}
         self._logs: Any = None
@@ -44,6 +44,7 @@ class Progress:
     @contextmanager
     def waiting(self, on: str | None) -> Iterator[None]:
         outer = self._waiting
+        self._exchanges += on in ("peers", "loop")
         self._waiting = outer if outer and outer[0] == "loop" else (on, time.monotonic())  # it says more than "peers"
         try:
             yield
@@ -66,7 +67,20 @@ class Progress:
         return self._meetings
 
     def met(self) -> None:
-        self._meetings += 1
+        self._meetings, self._exchanges = self._meetings + 1, 0
+
+    @property
+    def exchange(self) -> list[int]:
+        """The latest exchange with all workers that this one has begun. A later one compares greater."""
+        return [self._meetings, self._exchanges]
+
+    def is_stuck(self) -> bool:
+        """Whether a step of a `strategy.run` loop is overdue, as when it waits for another worker."""
+        on, since = self._waiting or (None, 0.0)
+        return on == "function" and self._phase == "loop" and time.monotonic() - since > self._loop_patience()
+
+    def _loop_patience(self) -> float:
+        return max(LOOP_PATIENCE[0], LOOP_PATIENCE[1] * (self._step_time or 0.0))
 
     def resume_at(self, step: int) -> None:
         self._step = step
@@ -132,8 +146,7 @@ class Progress:
         self._has_tracked_loop = True
 
     def expects_a_step(self) -> bool:
-        patience = max(LOOP_PATIENCE[0], LOOP_PATIENCE[1] * (self._step_time or 0.0))
-        is_looping = self._has_tracked_loop and time.monotonic() - (self._stepped_at or 0.0) < patience
+        is_looping = self._has_tracked_loop and time.monotonic() - (self._stepped_at or 0.0) < self._loop_patience()
         return self.has_unsaved_steps or is_looping
 
 

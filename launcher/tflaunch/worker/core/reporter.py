@@ -7,7 +7,7 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from enum import IntEnum
 from typing import Any, NoReturn
@@ -40,6 +40,7 @@ class Reporter:
         self._pid, self._rank, self._progress, self._secrets = os.getpid(), rank, progress, secrets
         self._lock = threading.RLock()  # a script's signal handler may end the worker in the midst of a message
         self._released = threading.Event()
+        self.on_finish: list[Callable[[], None]] = []
         self._said: set[str] = set()
         self._shared: dict[tuple[str, str], tuple[int, str]] = {}
         self._signals, self._wakeup = os.pipe()
@@ -139,6 +140,8 @@ class Reporter:
         """Give the word that the script has reached its end, unless a SIGTERM may have cut it short."""
         if self._ending or not self.is_worker:
             return
+        for call in self.on_finish:
+            call()
         self._read_signals()
         if self._got_sigterm and not self._signalled:
             self._last_word(reports.Leaving(type="interrupted"))

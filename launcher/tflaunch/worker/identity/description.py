@@ -28,6 +28,7 @@ import tensorflow as tf
 from tflaunch.worker.core.frames import FRAMEWORKS, is_user_file
 from tflaunch.worker.core.runtime import LOADED_AT
 from tflaunch.worker.core.variables import as_array, backing, is_variable
+from tflaunch.worker.files.names import CLOCK
 
 CODE, GLOBAL = "<code>", "<global>"  # in a key
 READ_BYTES = 2**28  # from disk, for one description
@@ -44,7 +45,6 @@ _OF_THE_PROCESS = re.compile(r"(?i)(^|_)(rank|attempt|pid|chief|verbose|debug|ta
 _NOT_TRAINING = ("on_train_end", "on_predict", "predict_step", "get_config", "from_config")
 _GROWS = {"append", "extend", "add", "update", "setdefault", "pop"}
 _PATH = re.compile(r"/|\.[A-Za-z][A-Za-z0-9]{0,4}$")
-CLOCK = re.compile(r"[0-9](?:[_.:T -]?[0-9]){5,}")  # a date or a time in a name
 _CLOCK_OR_ADDRESS = re.compile(r"0x[0-9a-f]{6,}|" + CLOCK.pattern)
 
 

@@ -10,8 +10,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tflaunch.worker.core import collectives, side_effects, strategy
+from tflaunch.worker.core import collectives, strategy
 from tflaunch.worker.core.runtime import per_run, run
+from tflaunch.worker.files import aside, handles, names
+from tflaunch.worker.files.board import inside
 
 
 @dataclass
@@ -96,16 +98,16 @@ def join(gradients: list[Any]) -> list[Any]:
 
 def save_together(write: Callable[[str], object], filepath: Any) -> None:
     """Run a save on every worker, as one must that reads distributed variables, and keep one copy."""
-    path = side_effects.local_path(filepath)
+    path = names.local_path(filepath)
     if not path or run.world == 1:
-        write(filepath)
+        handles.beside(filepath, write)
     elif path.endswith((".h5", ".hdf5", ".keras")):
-        side_effects.write_aside(path, write)
-    elif collectives.meet("a save", path)[0] != path or run.is_chief:
-        write(path)
+        handles.beside(path, lambda target: aside.write_aside(target, write))
+    elif collectives.meet("a save", path)[0] != path or run.is_chief or 0 in run.settings.sharers:
+        handles.beside(path, write)
         collectives.meet("the end of a save")
-    else:
-        with tempfile.TemporaryDirectory(dir=run.scratch) as discarded:
+    else:  # another host, which may well share the folder with the chief's
+        with tempfile.TemporaryDirectory(dir=run.scratch) as discarded, inside.set(True):
             write(os.path.join(discarded, os.path.basename(path)))
         collectives.meet("the end of a save")
 

@@ -9,16 +9,19 @@ from typing import Any
 import tensorflow as tf
 
 from tflaunch.worker.checkpoint.artifacts import artifacts
-from tflaunch.worker.core import side_effects
 from tflaunch.worker.core.runtime import run
+from tflaunch.worker.files import changes, names
 
 _writers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def create_writer(original: Any, logdir: Any = None, *args: Any, **kwargs: Any) -> Any:
-    if not run.is_chief or run.is_verifying:
+    if run.is_verifying:
         return tf.summary.create_noop_writer()
-    folder = side_effects.local_path(logdir)
+    if folder := names.local_path(logdir):
+        changes.make("path", tf.io.gfile.makedirs, folder)  # as the writer would, but for all workers at one moment
+    if not run.is_chief:
+        return tf.summary.create_noop_writer()
     if not folder:
         return original(logdir, *args, **kwargs)
     pattern = os.path.join(glob.escape(folder), f"events.out.tfevents.*.{os.getpid()}.*")

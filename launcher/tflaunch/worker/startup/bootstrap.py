@@ -17,6 +17,9 @@ from tflaunch.worker.core.frames import PACKAGE
 from tflaunch.worker.core.progress import Progress
 from tflaunch.worker.core.reporter import Reporter
 from tflaunch.worker.core.runtime import Run, begin, run
+from tflaunch.worker.files import looks
+from tflaunch.worker.files.board import board
+from tflaunch.worker.files.history import history
 from tflaunch.worker.patches import registry
 from tflaunch.worker.startup import script, warm
 
@@ -42,6 +45,9 @@ def start(agent_fd: int, argv: list[str], preload: warm.Preload | None) -> None:
     _dump_stacks_on_request()
     reporter.start()
     void_files.take_back()
+    history().begin()
+    looks.begin()
+    board().watch()
     registry.install()
     if preload:
         registry.before_first_import(lambda: _check_preload(preload, agent_fd, argv))

@@ -40,7 +40,6 @@ _SAVING, _H5 = "keras.src.saving.saving_lib", "keras.src.legacy.saving.legacy_h5
 _VARIABLE = f"{_OPS}.resource_variable_ops"
 _WRITES = [name for name in vars(BaseResourceVariable) if name.startswith(("assign", "scatter_", "batch_scatter"))]
 _STATELESS = ("uniform_v2", "uniform_int_v2", "normal_v2", "gamma_v3")
-_FILE_HOOKS = "on_train_begin,on_train_batch_end,on_epoch_end,on_train_end"
 
 _hidden = partial(Patch, why="under the strategy Keras crashes in `fit`, and halves a loss that is called directly")
 _alone = partial(Patch, why="it must give all results in order, and work when one rank alone calls it")
@@ -58,7 +57,6 @@ _fresh = partial(Patch, why="under the run's seed, a dataset would draw the same
 _order = partial(Patch, replacement=element_order.in_order, why="out of order, each worker would batch other rows")
 _looped = partial(Patch, why="nothing else shows where a step of the script's own loop begins and ends")
 _once = partial(Patch, why="all workers would write at once, which tears the file or fails on HDF5's lock")
-_in_turn = partial(Patch, replacement=writers.in_turn, why="they and their subclasses list and delete old files")
 
 PATCHES: Table = {
     "calls": [
@@ -182,8 +180,5 @@ PATCHES: Table = {
         _once("keras:Model.export", partial(writers.save, True)),
         _once("tensorflow:saved_model.save", writers.save_saved_model),
         _once("keras:callbacks.CSVLogger.on_train_begin", writers.open_csv),
-        _in_turn(f"keras:callbacks.ModelCheckpoint.{_FILE_HOOKS}", how="overrides"),
-        _in_turn(f"keras:callbacks.BackupAndRestore.{_FILE_HOOKS}", how="overrides"),
-        _in_turn("keras:callbacks.TensorBoard._configure_embeddings"),
     ],
 }

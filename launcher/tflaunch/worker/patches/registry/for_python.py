@@ -1,16 +1,11 @@
 """The patches of the standard library and of NumPy."""
 
 import random
-from functools import partial
 from types import MethodType
 
-from tflaunch.worker.core import seeding, side_effects, sources
+from tflaunch.worker.core import seeding, sources
 from tflaunch.worker.patches import ending
 from tflaunch.worker.patches.registry.patch import Patch, Table
-
-_made = partial(side_effects.tolerate, side_effects.MADE, FileExistsError)
-_removed = partial(side_effects.tolerate, side_effects.REMOVED, FileNotFoundError)
-_races = partial(Patch, why="`if not exists: makedirs` and its like race between workers")
 
 _PYTHON: Table = {
     "sources": [
@@ -20,11 +15,6 @@ _PYTHON: Table = {
         Patch("random:Random.seed", seeding.seed_python, why="without a seed, each worker would draw its own values"),
         Patch("random:seed", MethodType(seeding.seed, random._inst), how="set", why="it is bound to the old method"),
     ],
-    "side_effects": [
-        _races("os:mkdir,makedirs", _made),
-        _races("os:remove,unlink,rmdir,rename,replace", _removed),
-        _races("shutil:rmtree,move", _removed),
-    ],
     "ending": [
         Patch("threading:excepthook", ending.on_thread_error, why="Python goes on when a thread that trains has died"),
         Patch("os:_exit", ending.exit_at_once, why="a run succeeds only on each worker's word"),
@@ -32,9 +22,8 @@ _PYTHON: Table = {
         Patch("os:execv,execve", ending.replace_program, why="the new program cannot give the worker's word"),
     ],
 }
-_NUMPY = [Patch("numpy:savetxt,save,savez,savez_compressed", side_effects.save_array, why="all would write at once")]
 _NUMPY_RANDOM = [
     Patch("numpy.random.bit_generator:randbits", seeding.numpy_entropy, why="it seeds generators that have no seed"),
     Patch("numpy.random:seed", seeding.seed_numpy, why="the script's seed is part of a call's identity"),
 ]
-TABLES = {"python": _PYTHON, "numpy": {"arrays": _NUMPY}, "numpy.random": {"numpy_seeds": _NUMPY_RANDOM}}
+TABLES = {"python": _PYTHON, "numpy.random": {"numpy_seeds": _NUMPY_RANDOM}}

@@ -82,10 +82,26 @@ def _wrap(owner: Any, name: str, replacement: Callable[..., Any], undo: ExitStac
     # AutoGraph would rewrite the wrapper and all that it calls. The user's own methods must stay convertible.
     if not is_user_file(getattr(getattr(original, "__code__", None), "co_filename", "<builtin>")):
         wrapper.autograph_info__ = None  # type: ignore[attr-defined]
-    is_static = isinstance(inspect.getattr_static(owner, name, None), staticmethod | classmethod)
-    _set(owner, name, staticmethod(wrapper) if is_static else wrapper, undo)
-    if owner is os and original in os.supports_dir_fd:  # callers look a function up there
-        os.supports_dir_fd.add(wrapper)
+    placed: Any = wrapper
+    if isinstance(owner, ModuleType) and inspect.isbuiltin(inspect.unwrap(original)):
+        wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
+        placed = _Builtin(wrapper)
+        vars(placed).update(vars(wrapper))
+    elif isinstance(inspect.getattr_static(owner, name, None), staticmethod | classmethod):
+        placed = staticmethod(wrapper)
+    _set(owner, name, placed, undo)
+    for functions in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks) if owner is os else ():
+        functions.update([placed] if original in functions else [])  # callers look a function up there
+
+
+class _Builtin(staticmethod):
+    """Like the builtin that it replaces, it is pickled by its name, and is not bound when a class keeps it."""
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self
+
+    def __reduce__(self) -> str:
+        return self.__qualname__
 
 
 def _wrapping_overrides(base: type, names: list[str], replacement: Any, undo: ExitStack) -> Callable[..., None]:

@@ -1,0 +1,164 @@
+"""A file on which the workers that share a run folder tell each other of their changes, and what it says so far.
+
+It is opened anew for each look and locked for each line, which is what NFS asks for.
+"""
+
+import json
+import os
+import sys
+import threading
+import time
+from collections import Counter, deque
+from dataclasses import dataclass
+from typing import Any
+
+from tflaunch.store.files import locked
+from tflaunch.worker.core.local import Local
+from tflaunch.worker.core.runtime import per_run, run
+from tflaunch.worker.files import places
+
+WATCH_INTERVAL = 0.04
+
+inside = Local(False)  # whether this thread is in the midst of a change, so that whatever it calls is part of that
+
+
+@dataclass
+class Arrival:
+    key: str  # the same for the workers that have come to the same change
+    site: str
+    turn: str  # the same for those that have come to the same line equally often, whatever their paths
+    path: str
+    pid: int
+    place: Any
+
+
+@dataclass
+class Sighting:
+    """A worker's answer to the question where it is."""
+
+    place: Any
+    exchange: list[int]
+    is_stuck: bool  # in a step of a `strategy.run` loop, for longer than one should take
+    polls: int
+
+
+@dataclass
+class Claim:
+    rank: int
+    paths: list[str]
+    late: list[int]  # the workers that it had waited for in vain
+    meeting: int | None
+    outcome: str | None = None
+    is_closed: bool = False
+
+
+class Board:
+    def __init__(self) -> None:
+        self.peers = [rank for rank in run.settings.sharers if rank != run.rank]
+        self.claims: dict[str, Claim] = {}
+        self.arrivals: dict[int, Arrival] = {}  # each worker's latest
+        self.turns: dict[str, dict[int, Arrival]] = {}
+        self.sightings: dict[int, Sighting] = {}
+        self.stamps: dict[str, str] = {}
+        self.counts = Counter[str]()  # this rank's changes in threads and child processes
+        self.missed: dict[str, Claim] = {}  # changes that were made without waiting any longer for this worker
+        self.ended: set[int] = set()
+        self.polls = 0
+        self._path, self._read, self._is_asked = run.scratch / "changes", 0, False
+        self._lock = threading.RLock()
+        self._later: deque[list[Any]] = deque()
+
+    def watch(self) -> None:
+        """Answer the others' questions from now on, whatever the script is doing."""
+        if self.peers:
+            run.reporter.on_finish.append(lambda: self.post("end"))
+            os.register_at_fork(after_in_child=self._in_child)
+            threading.Thread(target=self._answer, name="tflaunch-files", daemon=True).start()
+
+    def _in_child(self) -> None:
+        vars(self).update(vars(Board()))  # the parent's thread may have been half way through a line
+
+    def post_later(self, *record: Any) -> None:
+        """For a file that the garbage collector closes while this thread holds the board."""
+        self._later.append(list(record))
+
+    def post(self, *record: Any) -> None:
+        with self._lock, inside.set(True):
+            with locked(self._path) as fd:
+                self._write(fd, list(record))
+            self.read()
+
+    def count(self, change: str) -> int:
+        """How often this rank has now come to a change, in all of its threads and processes."""
+        with self._lock, inside.set(True), locked(self._path) as fd:
+            self._write(fd, ["count", change])
+            self.read()
+            return self.counts[change]
+
+    def _write(self, fd: int, record: list[Any]) -> None:
+        line = json.dumps([run.rank, *record]).encode() + b"\n"
+        os.lseek(fd, 0, os.SEEK_END)
+        while line:
+            line = line[os.write(fd, line) :]
+
+    def read(self) -> None:
+        with self._lock, inside.set(True):
+            while self._later:
+                self.post(*self._later.popleft())
+            fd = os.open(self._path, os.O_RDONLY | os.O_CREAT, 0o600)
+            try:
+                data = os.pread(fd, max(0, os.fstat(fd).st_size - self._read), self._read)
+            finally:
+                os.close(fd)
+            for line in data.split(b"\n")[:-1]:
+                self._read += len(line) + 1
+                rank, *record = json.loads(line)
+                self._take(rank, record)
+
+    def _take(self, rank: int, record: list[Any]) -> None:
+        match record:
+            case "at", arrival:
+                self.arrivals[rank] = Arrival(**arrival)
+                self.turns.setdefault(arrival["turn"], {})[rank] = self.arrivals[rank]
+            case "claim", key, paths, late, meeting if key not in self.claims:
+                self.claims[key] = Claim(rank, paths, late, meeting)
+                if run.rank in late:
+                    self.missed[key] = self.claims[key]
+            case "done", key, outcome if key in self.claims:
+                self.claims[key].outcome = outcome
+            case "closed", key if key in self.claims:
+                self.claims[key].is_closed = True
+            case "count", change if rank == run.rank:
+                self.counts[change] += 1
+            case "stamp", key, text:
+                self.stamps.setdefault(key, text)
+            case ("where",):
+                self._is_asked |= rank != run.rank
+            case "here", sighting:
+                self.sightings[rank] = Sighting(**sighting)
+            case ("end",):
+                self.ended.add(rank)
+
+    def forget(self, meeting: int) -> None:
+        """Drop what no worker can ask for now that all have met. Another may have begun the next round."""
+        with self._lock:
+            kept = (None, meeting)
+            self.claims = {key: claim for key, claim in self.claims.items() if claim.meeting in kept}
+            self.missed = {key: claim for key, claim in self.missed.items() if claim.meeting in kept}
+            self.turns = {turn: ranks for turn, ranks in self.turns.items() if turn.startswith(f"{meeting} ")}
+
+    def _answer(self) -> None:
+        main = threading.main_thread().ident or 0
+        while True:
+            time.sleep(WATCH_INTERVAL)
+            try:
+                self.read()
+                if self._is_asked:
+                    self._is_asked = False
+                    place = places.place(sys._current_frames().get(main))
+                    self.post("here", vars(Sighting(place, run.progress.exchange, run.progress.is_stuck(), self.polls)))
+            except OSError:  # the attempt is over and its folder gone, or the script has used up its descriptors
+                continue
+
+
+board = per_run(Board)

@@ -1,0 +1,135 @@
+"""What the earlier attempts of a run did to files. A recovery runs the script from its first line, and must neither
+trip over that, nor do it twice, nor destroy what the steps before the checkpoint wrote.
+"""
+
+import hashlib
+import os
+from collections import Counter, defaultdict
+from typing import Any
+
+from tflaunch.store.files import append_record, read_records
+from tflaunch.worker.core.runtime import per_run, run
+from tflaunch.worker.files import names
+
+_STAMP_LAG = 0.05  # seconds: files are stamped by a coarser clock
+
+
+class History:
+    def __init__(self) -> None:
+        self._file = run.paths.internal / "changes.jsonl"
+        self._is_fresh = run.attempt == run.settings.launch and run.settings.expected_step is None
+        self._ever: set[tuple[str, str]] = set()  # what was made or removed, also before a fresh start
+        self._records: dict[str, list[tuple[Any, ...]]] = defaultdict(list)  # by kind: the attempt, and the rest
+        for attempt, kind, *rest in read_records(self._file):
+            if attempt < run.attempt:
+                self._ever.update([(kind, rest[0])] if kind in ("made", "removed", "moved") else [])
+                self._records.clear() if kind == "fresh" else self._records[kind].append((attempt, *rest))
+        if self._is_fresh:
+            self._records.clear()
+        self._moves = {(old, new): (attempt, inode) for attempt, old, new, inode in self._records["moved"]}
+        self._moved_to = {target for (_, target), (attempt, _) in self._moves.items() if attempt >= run.settings.launch}
+        self._sought = {
+            (site, path)
+            for _, site, path in self._records["sought"]
+            if not any(names.is_within(target, path) for _, target in self._moves)
+        }
+        self.sought_names = {os.path.basename(path) for _, path in self._sought}
+        self._done: set[tuple[str, str]] = set()  # in this attempt
+        self._named = Counter[str]()
+        self._noted: dict[tuple[str, bool], tuple[int, int]] = {}  # the next step at which to note a write, and the gap
+
+    def begin(self) -> None:
+        if self._is_fresh and run.rank == min(run.settings.sharers, default=run.rank):
+            self.note("fresh")
+
+    def note(self, kind: str, *rest: Any) -> None:
+        append_record(self._file, [run.attempt, kind, *rest])
+
+    def repeats(self, kind: str, path: str) -> bool:
+        """Whether an earlier attempt has made, removed or moved this path, and this one comes to that just now."""
+        is_first = (kind, path) not in self._done
+        self._done.add((kind, path))
+        return is_first and ((kind, path) in self._ever or self._has_mark(kind, path))
+
+    def _has_mark(self, kind: str, path: str) -> bool:
+        """The first release left a file for each such change."""
+        name = repr(("mkdir" if kind == "made" else "remove", path)).encode(errors="replace")
+        return run.attempt > 0 and (run.paths.internal / "done" / hashlib.sha256(name).hexdigest()[:32]).exists()
+
+    def has_made(self, path: str) -> bool:
+        """In this attempt, on any worker."""
+        return [run.attempt, "made", path] in read_records(self._file)
+
+    # Moves
+
+    def note_move(self, source: str, target: str) -> None:
+        self.note("moved", source, target, None if run.progress.expects_a_step() else os.lstat(target).st_ino)
+
+    def is_a_move(self, source: str, target: str) -> bool:
+        return (source, target) in self._moves
+
+    def has_moved(self, source: str, target: str) -> bool:
+        """Whether the target is still what an earlier attempt put there, and the source only what that wrote next."""
+        attempt, inode = self._moves.pop((source, target), (-1, None))
+        self._moved_to.discard(target)
+        if attempt < run.settings.launch or not os.path.lexists(target) or os.lstat(target).st_ino != inode:
+            return False
+        return os.lstat(source).st_ctime < run.began - _STAMP_LAG
+
+    def holds_a_backup(self, path: str) -> bool:
+        """Whether an earlier attempt has moved something here, by a line that this one has yet to reach."""
+        sources = (source for (source, target), (_, inode) in self._moves.items() if target == path and inode)
+        return path in self._moved_to and any(os.path.lexists(source) for source in sources)
+
+    # What training wrote
+
+    def note_write(self, path: str, *, is_log: bool = False) -> None:
+        """At ever longer intervals, since a log may be written at each step."""
+        due, gap = self._noted.get((path, is_log), (0, 1))
+        if run.progress.step >= due and run.progress.expects_a_step():
+            self._noted[path, is_log] = run.progress.step + gap, 2 * gap
+            self.note("wrote", path, run.progress.step, is_log)
+
+    def forget_writes(self, folder: str) -> None:
+        self._noted = {key: value for key, value in self._noted.items() if not names.is_within(key[0], folder)}
+
+    def holds_skipped_work(self, folder: str, *, logs_only: bool = False) -> bool:
+        """Whether steps between here and the checkpoint wrote there. This attempt will not take them again."""
+        first, last = run.progress.step, run.settings.expected_step or 0
+        return first < last and any(
+            first < step <= last and is_log >= logs_only and names.is_within(path, folder) and os.path.exists(path)
+            for _, path, step, is_log in self._records["wrote"]
+        )
+
+    # Names
+
+    def was_free(self, site: str, path: str) -> bool:
+        """Whether an earlier attempt found this name free at this line and took it, and this one has yet to."""
+        return (site, path) in self._sought and ("made", path) not in self._done
+
+    def note_name(self, site: str, path: str) -> None:
+        """A line has made a path that the clock may have named. Two of them tell all that matters."""
+        if self._named[key := f"{site} {names.CLOCK.sub('#', path)}"] < 2 and (key, path) not in self._done:
+            self._done.add((key, path))
+            self._named[key] += 1
+            self.note("named", key, path)
+
+    def name_at(self, site: str, path: str) -> str | None:
+        """The one name that earlier attempts had for this path. With several, nothing tells which is meant."""
+        key = f"{site} {names.CLOCK.sub('#', path)}"
+        found = {name for _, at, name in self._records["named"] if at == key}
+        is_first = ("named", key) not in self._done
+        self._done.update([("named", key)] if found else [])
+        return found.pop() if len(found) == 1 and is_first and path not in found else None
+
+    def stamp_at(self, site: str) -> str | None:
+        """The one time that earlier attempts formatted at this line, if it is in the name of a path."""
+        found = {text for _, at, text in self._records["stamp"] if at == site}
+        named = (name for _, _, name in self._records["named"])
+        return text if len(found) == 1 and (text := found.pop()) and any(text in name for name in named) else None
+
+    def began_cache(self, path: str) -> bool:
+        return any(at == path for _, at in self._records["cache"])
+
+
+history = per_run(History)

@@ -1,0 +1,290 @@
+"""Making each change to a file once, at a moment when every worker that shares the disk has come to it.
+
+The lowest rank makes the change, and the others get its result or its error. So no worker ever looks at a disk that
+is ahead of its own script or behind it, and reading needs no help. A change that the others do not come to is the
+worker's own, and it makes that alone. Threads and child processes have no order, so there the first to come makes it.
+"""
+
+import base64
+import hashlib
+import os
+import pickle
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from tflaunch.worker.core.frames import call_site
+from tflaunch.worker.core.runtime import per_run, run
+from tflaunch.worker.files import aliases, names, places
+from tflaunch.worker.files.board import WATCH_INTERVAL, Arrival, Claim, board, inside
+
+PATIENCE = 60.0  # seconds, for a worker of which nothing tells whether it will come
+POLLS = 5  # a worker that looks for one missing file so often is waiting for it
+ALONE = 2  # after so many changes without company, a line no longer waits for any
+
+_UNKNOWN = "?"  # an outcome that cannot be handed over
+
+
+@dataclass
+class Change:
+    kind: str
+    paths: list[str]  # those that it changes. The last one names it.
+    detail: str = ""
+    site: str = field(default_factory=call_site)
+    key: str = ""
+    is_mine: bool = True  # whether this worker is the one that has made it
+    is_ordered: bool = field(
+        default_factory=lambda: run.reporter.is_worker and threading.current_thread() is threading.main_thread()
+    )
+
+
+@dataclass
+class _Memory:
+    meeting: int = 0
+    counts: Counter[str] = field(default_factory=Counter)  # since that meeting
+    alone: Counter[str] = field(default_factory=Counter)  # by line
+    absent: dict[int, Arrival | None] = field(default_factory=dict)  # those waited for in vain, as last seen then
+    temporary: set[str] = field(default_factory=set)
+
+
+_memory = per_run(_Memory)
+
+
+def begin(kind: str, *given: Any, detail: str = "") -> Change | None:
+    """The change that a call is about to make to these paths. None if it concerns nobody else."""
+    if inside.get() or None in (paths := list(map(names.local_path, given))):
+        return None
+    asker, last = places.asker(), str(paths[-1])
+    if asker == "tempfile" and kind in ("make", "create"):
+        _memory().temporary.add(last)
+    if asker != "script" or is_private(last) or run.rank in board().ended:
+        return None
+    change = Change(kind, [aliases.followed(str(path)) for path in paths], detail)
+    if kind not in ("remove", "move") and change.is_ordered:
+        with inside.set(True):
+            change.paths[-1] = aliases.as_in_earlier_attempt(change.site, change.paths[-1])
+    return change
+
+
+def is_private(path: str) -> bool:
+    if path.startswith(_no_files()):
+        return True
+    while path not in _memory().temporary:
+        if path == (path := os.path.dirname(path)):
+            return False
+    return True
+
+
+@per_run
+def _no_files() -> tuple[str, ...]:
+    devices = ("/dev/null", "/dev/tty", "/dev/std", "/dev/fd/", "/dev/pts/", "/dev/nvidia", "/proc/", "/sys/")
+    return (*devices, f"{run.paths.internal}{os.sep}")
+
+
+def once(change: Change, perform: Callable[[], Any], *, overrule: Callable[[Claim], bool] = lambda claim: False) -> Any:
+    """What `perform` gives or raises on the one worker that calls it, unless this one finds it must `overrule` that."""
+    with inside.set(True):
+        if not board().peers:
+            return perform()
+        claim = _gather(change) if change.is_ordered else _claim_at_once(change)
+        if claim.rank == run.rank:
+            return _hand_over(change, perform)
+        board().missed.pop(change.key, None)
+        with run.progress.waiting("turn") if change.is_ordered else nullcontext():
+            next(_ for _ in _looks() if claim.outcome is not None)
+        aliases.link_up()
+        if claim.outcome == _UNKNOWN or overrule(claim):
+            return perform()
+        change.is_mine = False
+        value, error = pickle.loads(base64.b64decode(str(claim.outcome)))
+    if error:
+        raise error
+    return value
+
+
+def _hand_over(change: Change, perform: Callable[[], Any]) -> Any:
+    outcome: tuple[Any, Exception | None] | None = None
+    try:
+        outcome = perform(), None
+        return outcome[0]
+    except Exception as error:
+        outcome = None, error
+        raise
+    finally:
+        text = _UNKNOWN
+        with suppress(Exception):
+            if outcome and pickle.loads(data := pickle.dumps(outcome)):
+                text = base64.b64encode(data).decode()
+        board().post("done", change.key, text)
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.blake2b(ascii(parts).encode(), digest_size=12).hexdigest()
+
+
+def _identity(change: Change) -> str:
+    return _digest(change.kind, change.site, change.detail, change.paths[-1], names.disk_of(change.paths[-1]))
+
+
+def _claim(change: Change, late: list[int]) -> Claim:
+    if change.key not in board().claims:
+        board().post("claim", change.key, change.paths, late, _memory().meeting if change.is_ordered else None)
+    return board().claims[change.key]
+
+
+def _claim_at_once(change: Change) -> Claim:
+    # Each rank's threads append in an order of their own, so the first rank to append makes all such changes.
+    identity = _identity(change)
+    change.key = identity if change.kind == "append" else f"{identity} {board().count(identity)}"
+    board().read()
+    return _claim(change, [])
+
+
+def _count(what: str) -> str:
+    memory = _memory()
+    if memory.meeting != run.progress.meetings:
+        memory.meeting, memory.counts = run.progress.meetings, Counter()
+        board().forget(memory.meeting)
+    memory.counts[what] += 1
+    return f"{memory.meeting} {what} {memory.counts[what]}"
+
+
+def _gather(change: Change) -> Claim:
+    """Wait until a worker has claimed the change, or claim it once nobody else is still on the way to it."""
+    memory, wait, line = _memory(), _Wait(), _digest(change.kind, change.site)
+    turn = _count(line)
+
+    def arrive() -> Arrival:
+        change.key = _count(_identity(change))
+        arrival = Arrival(change.key, line, turn, change.paths[-1], os.getpid(), wait.place)
+        board().post("at", vars(arrival))
+        return arrival
+
+    mine = arrive()
+    with run.progress.waiting("turn"):
+        for _ in wait.looks():
+            if first := _named_earlier(mine):
+                aliases.adopt(mine.path, first)
+                change.paths[-1] = first
+                mine = arrive()
+            if claim := board().claims.get(change.key):
+                memory.alone[line] = 0
+                return claim
+            others = board().turns.get(turn, {})
+            company = [rank for rank, one in board().arrivals.copy().items() if one.key == mine.key]
+            awaited = [rank for rank in board().peers if rank not in company and rank not in others]
+            awaited = [rank for rank in awaited if wait.may_come(rank) and not _must_follow(rank, mine)]
+            late = [rank for rank in awaited if wait.is_over(rank)]
+            is_known_alone = memory.alone[line] >= ALONE and len(company) == 1
+            if min(company) == run.rank and (awaited == late or is_known_alone):
+                break
+    memory.alone[line] = memory.alone[line] + 1 if len(company) == 1 and not late else 0
+    _refuse_stale(change)
+    return _claim(change, late)
+
+
+def _named_earlier(mine: Arrival) -> str | None:
+    """The path that a lower rank has for the same change, if only the clock has made this one differ."""
+    for rank, theirs in sorted(board().turns.get(mine.turn, {}).copy().items()):
+        if rank == run.rank or theirs.path == mine.path:
+            return None
+        if names.differ_by_the_clock(mine.path, theirs.path, [(run.rank, rank), (mine.pid, theirs.pid)]):
+            return theirs.path if aliases.is_free(mine.path, theirs.path) else None
+    return None
+
+
+def _pending(rank: int) -> Arrival | None:
+    """The change at which a worker waits."""
+    theirs = board().arrivals.get(rank)
+    is_current = theirs and theirs.turn.startswith(f"{run.progress.meetings} ")
+    return theirs if theirs and is_current and theirs.key not in board().claims else None
+
+
+def _must_follow(rank: int, mine: Arrival) -> bool:
+    """Whether a worker that waits at another change is to let this one go first: it is further on, or else higher."""
+    if not (theirs := _pending(rank)) or theirs.key == mine.key:
+        return False
+    return not places.has_passed(mine.place, theirs.place) and run.rank < rank
+
+
+def _refuse_stale(change: Change) -> None:
+    """Stop a worker that is about to destroy what another has changed while this one was too far behind to know."""
+    for claim in list(board().missed.values()) if change.kind in ("remove", "move") else ():
+        for path in claim.paths:
+            if any(names.is_within(path, own) or names.is_within(own, path) for own in change.paths):
+                run.diverge(
+                    run.rank,
+                    f"it would {change.kind} {change.paths[0]} at {change.site}, but rank {claim.rank} had changed "
+                    f"{path} without it, after a long wait. Workers must come to a change within {PATIENCE:.0f} s of "
+                    "each other, or leave it to one rank",
+                )
+
+
+def wait_until_closed(change: Change) -> None:
+    """Hold back a worker that has closed its stand-in for a file until the file itself is whole."""
+    claim = board().claims.get(change.key)
+    if not claim or (change.kind == "append" and not change.is_ordered):
+        return
+    with inside.set(True):
+        wait = _Wait()
+        for _ in wait.looks():
+            if claim.is_closed or not wait.may_come(claim.rank) or wait.is_over(claim.rank):
+                return
+            if _pending(claim.rank) and threading.current_thread() is threading.main_thread():
+                return
+
+
+def _looks() -> Iterator[float]:
+    """Read the board again and again, less often as time goes by. Gives the seconds so far."""
+    began = time.monotonic()
+    while True:
+        board().read()
+        yield (waited := time.monotonic() - began)
+        time.sleep(min(0.02, waited / 10))
+
+
+class _Wait:
+    """One wait for other workers, and what shows that one of them will not come."""
+
+    def __init__(self) -> None:
+        self.place = places.place(sys._getframe())
+        self._is_main = threading.current_thread() is threading.main_thread()
+        self._waited = self._idle_since = 0.0
+        self._before = board().sightings.copy()
+        self._polls: dict[int, int] = {}
+
+    def looks(self) -> Iterator[None]:
+        asked = 0.002 - WATCH_INTERVAL
+        for self._waited in _looks():
+            yield
+            if self._waited - asked > max(WATCH_INTERVAL, min(1.0, self._waited / 10)):
+                asked = self._waited
+                board().post("where")
+
+    def may_come(self, rank: int) -> bool:
+        if rank in board().ended:
+            return False
+        if not self._is_main:
+            return True
+        arrival, seen = board().arrivals.get(rank), board().sightings.get(rank)
+        if any(one and places.has_passed(one.place, self.place) for one in (arrival, seen)):
+            return False
+        if not seen or seen is self._before.get(rank):
+            return True
+        return seen.exchange <= run.progress.exchange and seen.polls < self._polls.setdefault(rank, seen.polls) + POLLS
+
+    def is_over(self, rank: int) -> bool:
+        """Whether to give up on a worker. That holds until it next comes to a change."""
+        absent, arrival, seen = _memory().absent, board().arrivals.get(rank), board().sightings.get(rank)
+        if arrival and (claim := board().claims.get(arrival.key)) and claim.outcome is None:
+            self._idle_since = self._waited  # it is busy with a change of its own, such as a download
+        if self._waited - self._idle_since > PATIENCE or (
+            seen and seen is not self._before.get(rank) and seen.is_stuck
+        ):
+            absent[rank] = arrival
+        return rank in absent and absent[rank] is arrival

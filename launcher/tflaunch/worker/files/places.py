@@ -1,0 +1,107 @@
+"""Where in the script a worker is, and whether it can still come to the place at which another waits for it."""
+
+import dis
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from tflaunch.worker.core.frames import PACKAGE, is_user_file
+
+# For each call, outermost first: its function, its line, its instruction, and the first one that can follow that.
+Place = list[tuple[str, int, int, int]]
+
+_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_PATCH = os.path.join(PACKAGE, "worker", "patches", "registry", "patch.py")
+_FILES = os.path.join(PACKAGE, "worker", "files", "")
+# These see to it themselves that one worker writes: trackers through their adapters, and tf-keras by its strategy.
+_OWN_WAY = ("clearml", "mlflow", "wandb", "tf_keras")
+
+
+def _frames(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def asker() -> str:
+    """Who has called the patched function: "script", also through most libraries, or else the package's name."""
+    frames = _frames(sys._getframe(1))
+    next((frame for frame in frames if frame.f_code.co_filename == _PATCH), None)
+    is_direct = True
+    for frame in frames:
+        file, package = frame.f_code.co_filename, _package(frame)
+        if file == _PATCH or file.startswith(_FILES):
+            continue
+        if is_direct and package in ("tempfile", "tflaunch"):
+            return package
+        if package in _OWN_WAY:
+            return package
+        if package in ("keras", "tflaunch") or is_user_file(file):
+            break
+        is_direct = is_direct and file.startswith((_LIBRARY, "<frozen")) and "-packages" not in file
+    return "script"
+
+
+def place(frame: FrameType | None) -> Place:
+    found: Place = []
+    for one in reversed(list(_frames(frame))):
+        code = one.f_code
+        if not code.co_filename.startswith(PACKAGE) and (found or is_user_file(code.co_filename)):
+            function = f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}"
+            found.append((function, one.f_lineno, one.f_lasti, _earliest(code, one.f_lasti)))
+    return found
+
+
+def is_in_a_loop() -> bool:
+    """Whether the innermost line of the user's code can come again within its function."""
+    frame = next((one for one in _frames(sys._getframe(1)) if is_user_file(one.f_code.co_filename)), None)
+    if not frame:
+        return False
+    # Python compiles the condition of a `while` twice, and only the second copy lies inside the loop.
+    return _earliest(frame.f_code, frame.f_lasti) <= frame.f_lasti or frame.f_lineno in _loops(frame.f_code).lines
+
+
+class _Loops(NamedTuple):
+    code: CodeType  # kept, so that its id stays its own
+    jumps: list[tuple[int, int]]  # backward, from and to, the last one first
+    lines: set[int | None]  # that have such a jump
+
+
+_found: dict[int, _Loops] = {}  # by id, since the hash of a code object takes as long as the code is
+
+
+def _loops(code: CodeType) -> _Loops:
+    if id(code) not in _found:
+        jumping = (one for one in dis.get_instructions(code) if one.opcode in dis.hasjrel or one.opcode in dis.hasjabs)
+        jumps = sorted(((one.offset, one.argval) for one in jumping if one.argval <= one.offset), reverse=True)
+        lines = {line for start, end, line in code.co_lines() for at, _ in jumps if start <= at < end}
+        _found[id(code)] = _Loops(code, jumps, lines)
+    return _found[id(code)]
+
+
+def _earliest(code: CodeType, offset: int) -> int:
+    """The first instruction that can run after the one at `offset`, by any of the jumps that lie further on."""
+    first = offset + 1
+    for source, target in _loops(code).jumps:
+        if source >= first - 1:
+            first = min(first, target)
+    return first
+
+
+def has_passed(theirs: Any, mine: Any) -> bool:
+    """Whether a worker at the first place can no longer come to the second."""
+    for (function, line, offset, first), (own_function, own_line, own_offset, _) in zip(theirs, mine, strict=False):
+        if function != own_function:
+            return False
+        if line != own_line:
+            return bool(own_offset < first <= offset + 1)
+        if first <= offset:  # a loop, in which either may be ahead
+            return False
+    return False
