@@ -161,19 +161,20 @@ def tree(folder):
 
 def assert_same_trees(first, second):
     first, second = tree(first), tree(second)
-    assert first.keys() == second.keys()
-    assert {name: (first[name], second[name]) for name in first if first[name] != second[name]} == {}
+    assert first.keys() == second.keys(), first.keys() ^ second.keys()
+    odd = {name: (first[name], second[name]) for name in first if first[name] != second[name]}
+    assert not odd, odd
 
 
-def assert_as_plain_python(lab, workers, seeds, count, *flags, trains=False):
+def assert_as_plain_python(lab, workers, seeds, count, python=sys.executable, trains=False):
     """Every worker sees what plain `python` sees, and the same tree is left."""
     for side in ("plain", "ours"):
         lab.write(f"{side}/script.py", script(seeds, count, trains=trains))
         for seed in seeds:
             for name in ("a", "d/a", "d/e/b"):
                 lab.write(f"{side}/{seed}/{name}", f"the user's {name}\n")
-    alone = lab.start("script.py", program=sys.executable, cwd=lab.project / "plain")
-    lab.run("up", "-n", workers, "--max-restarts", 0, *flags, "script.py", cwd=lab.project / "ours")
+    alone = lab.start("script.py", program=python, cwd=lab.project / "plain")
+    lab.run("up", "-n", workers, "--max-restarts", 0, "--python", python, "script.py", cwd=lab.project / "ours")
     lab.finish(alone)
     expected, *seen = (json.loads((lab.project / f"seen-{rank}.json").read_text()) for rank in (None, *range(workers)))
     assert len(expected) > count * len(seeds) / 3

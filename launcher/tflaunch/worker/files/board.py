@@ -25,11 +25,12 @@ inside = Local(False)  # whether this thread is in the midst of a change, so tha
 @dataclass
 class Arrival:
     key: str  # the same for the workers that have come to the same change
-    site: str
+    line: str
     turn: str  # the same for those that have come to the same line equally often, whatever their paths
     path: str
     pid: int
     place: Any
+    order: list[Any]  # of workers that wait at different changes, the lowest goes first
 
 
 @dataclass
@@ -47,7 +48,8 @@ class Claim:
     rank: int
     paths: list[str]
     late: list[int]  # the workers that it had waited for in vain
-    meeting: int | None
+    gone: list[int]  # those that it knew would not come
+    turn: str | None  # None outside the main thread
     outcome: str | None = None
     is_closed: bool = False
 
@@ -58,6 +60,7 @@ class Board:
         self.claims: dict[str, Claim] = {}
         self.arrivals: dict[int, Arrival] = {}  # each worker's latest
         self.turns: dict[str, dict[int, Arrival]] = {}
+        self.lines: set[str] = set()  # at which the others have made changes
         self.sightings: dict[int, Sighting] = {}
         self.stamps: dict[str, str] = {}
         self.counts = Counter[str]()  # this rank's changes in threads and child processes
@@ -120,8 +123,9 @@ class Board:
             case "at", arrival:
                 self.arrivals[rank] = Arrival(**arrival)
                 self.turns.setdefault(arrival["turn"], {})[rank] = self.arrivals[rank]
-            case "claim", key, paths, late, meeting if key not in self.claims:
-                self.claims[key] = Claim(rank, paths, late, meeting)
+                self.lines.update([arrival["line"]] if rank != run.rank else [])
+            case "claim", key, paths, late, gone, turn if key not in self.claims:
+                self.claims[key] = Claim(rank, paths, late, gone, turn)
                 if run.rank in late:
                     self.missed[key] = self.claims[key]
             case "done", key, outcome if key in self.claims:
@@ -142,10 +146,10 @@ class Board:
     def forget(self, meeting: int) -> None:
         """Drop what no worker can ask for now that all have met. Another may have begun the next round."""
         with self._lock:
-            kept = (None, meeting)
-            self.claims = {key: claim for key, claim in self.claims.items() if claim.meeting in kept}
-            self.missed = {key: claim for key, claim in self.missed.items() if claim.meeting in kept}
-            self.turns = {turn: ranks for turn, ranks in self.turns.items() if turn.startswith(f"{meeting} ")}
+            this = f"{meeting} "
+            self.claims = {key: claim for key, claim in self.claims.items() if (claim.turn or this).startswith(this)}
+            self.missed = {key: claim for key, claim in self.missed.items() if key in self.claims}
+            self.turns = {turn: ranks for turn, ranks in self.turns.items() if turn.startswith(this)}
 
     def _answer(self) -> None:
         main = threading.main_thread().ident or 0

@@ -1,5 +1,6 @@
 """A call of a function whose arguments may be given by position or by name."""
 
+import io
 import os
 from typing import Any
 
@@ -34,3 +35,8 @@ class Call:
         for name, value in changed.items():
             other.set(name, value)
         return self._function(*other.args, **other.kwargs)
+
+
+def by_name(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Call `io.open` or a function of `os` as it now is."""
+    return getattr(io if name == "open" else os, name)(*args, **kwargs)

@@ -84,13 +84,14 @@ class _Writable:
     __del__ = close
 
 
-def write_checkpoint(original: Any, self: Any, file_prefix: Any, *args: Any, **kwargs: Any) -> Any:
-    """For `tf.train.Checkpoint`, which gives back the prefix that it has written."""
-    is_tracing = sys.modules["tensorflow"].inside_function()
-    if is_tracing or not names.local_path(file_prefix):
-        return original(self, file_prefix, *args, **kwargs)
-    written = handles.beside(file_prefix, lambda prefix: (prefix, original(self, prefix, *args, **kwargs)))
-    return written[1] if written[0] is file_prefix else os.fsdecode(file_prefix)
+def write_checkpoint(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """For the saver of `tf.train.Checkpoint`, which gives back the prefix that it has written."""
+    call, tensorflow = Call("self file_prefix checkpoint_number", original, args, kwargs), sys.modules["tensorflow"]
+    if not tensorflow.executing_eagerly() or not names.local_path(given := call.get("file_prefix")):
+        return call()
+    prefix, written = handles.beside(given, lambda prefix: (prefix, call(file_prefix=prefix)))
+    number = "" if call.get("checkpoint_number") is None else f"-{call.get('checkpoint_number')}"
+    return written if prefix is given else tensorflow.constant(os.fsdecode(given) + number)
 
 
 def save_dataset(original: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -25,7 +25,7 @@ from tflaunch.worker.files.board import WATCH_INTERVAL, Arrival, Claim, board, i
 
 PATIENCE = 60.0  # seconds, for a worker of which nothing tells whether it will come
 POLLS = 5  # a worker that looks for one missing file so often is waiting for it
-ALONE = 2  # after so many changes without company, a line no longer waits for any
+ALONE = 2  # a line to which no other worker has come waits so many times, and then no more
 
 _UNKNOWN = "?"  # an outcome that cannot be handed over
 
@@ -131,9 +131,9 @@ def _identity(change: Change) -> str:
     return _digest(change.kind, change.site, change.detail, change.paths[-1], names.disk_of(change.paths[-1]))
 
 
-def _claim(change: Change, late: list[int]) -> Claim:
+def _claim(change: Change, late: list[int], gone: list[int], turn: str | None) -> Claim:
     if change.key not in board().claims:
-        board().post("claim", change.key, change.paths, late, _memory().meeting if change.is_ordered else None)
+        board().post("claim", change.key, change.paths, late, gone, turn)
     return board().claims[change.key]
 
 
@@ -142,7 +142,7 @@ def _claim_at_once(change: Change) -> Claim:
     identity = _identity(change)
     change.key = identity if change.kind == "append" else f"{identity} {board().count(identity)}"
     board().read()
-    return _claim(change, [])
+    return _claim(change, [], [], None)
 
 
 def _count(what: str) -> str:
@@ -158,10 +158,14 @@ def _gather(change: Change) -> Claim:
     """Wait until a worker has claimed the change, or claim it once nobody else is still on the way to it."""
     memory, wait, line = _memory(), _Wait(), _digest(change.kind, change.site)
     turn = _count(line)
+    # Of two that wait for each other, the likelier to be alone goes first: by its past, and else by the script's order.
+    order = [line in board().lines, memory.counts[line], [offset for _, _, offset, _ in wait.place], run.rank]
 
     def arrive() -> Arrival:
         change.key = _count(_identity(change))
-        arrival = Arrival(change.key, line, turn, change.paths[-1], os.getpid(), wait.place)
+        while run.rank in getattr(board().claims.get(change.key), "gone", ()):  # another's own, at an earlier time
+            change.key = _count(_identity(change))
+        arrival = Arrival(change.key, line, turn, change.paths[-1], os.getpid(), wait.place, order)
         board().post("at", vars(arrival))
         return arrival
 
@@ -172,20 +176,23 @@ def _gather(change: Change) -> Claim:
                 aliases.adopt(mine.path, first)
                 change.paths[-1] = first
                 mine = arrive()
-            if claim := board().claims.get(change.key):
-                memory.alone[line] = 0
+            while (claim := board().claims.get(change.key)) and run.rank in claim.gone:
+                mine = arrive()
+            if claim:
+                memory.counts[line] = int(str(claim.turn).rpartition(" ")[2])
                 return claim
-            others = board().turns.get(turn, {})
             company = [rank for rank, one in board().arrivals.copy().items() if one.key == mine.key]
-            awaited = [rank for rank in board().peers if rank not in company and rank not in others]
-            awaited = [rank for rank in awaited if wait.may_come(rank) and not _must_follow(rank, mine)]
+            others = [rank for rank in board().peers if rank not in company]
+            is_lonely = memory.alone[line] >= ALONE and line not in board().lines
+            gone = [rank for rank in others if is_lonely or not wait.may_come(rank)]
+            awaited = [rank for rank in others if rank not in gone and not _lets_go(rank, mine)]
             late = [rank for rank in awaited if wait.is_over(rank)]
-            is_known_alone = memory.alone[line] >= ALONE and len(company) == 1
-            if min(company) == run.rank and (awaited == late or is_known_alone):
+            if min(company) == run.rank and awaited == late:
                 break
-    memory.alone[line] = memory.alone[line] + 1 if len(company) == 1 and not late else 0
+    memory.alone[line] += 1
     _refuse_stale(change)
-    return _claim(change, late)
+    claim = _claim(change, late, gone, turn)
+    return _gather(change) if run.rank in claim.gone else claim
 
 
 def _named_earlier(mine: Arrival) -> str | None:
@@ -205,11 +212,13 @@ def _pending(rank: int) -> Arrival | None:
     return theirs if theirs and is_current and theirs.key not in board().claims else None
 
 
-def _must_follow(rank: int, mine: Arrival) -> bool:
-    """Whether a worker that waits at another change is to let this one go first: it is further on, or else higher."""
-    if not (theirs := _pending(rank)) or theirs.key == mine.key:
+def _lets_go(rank: int, mine: Arrival) -> bool:
+    """Whether a worker has had another path at this turn, or waits at another change that comes after this one."""
+    if rank in board().turns.get(mine.turn, {}):
+        return True
+    if not (theirs := _pending(rank)) or run.rank in board().turns.get(theirs.turn, {}):
         return False
-    return not places.has_passed(mine.place, theirs.place) and run.rank < rank
+    return not places.has_passed(mine.place, theirs.place) and mine.order < theirs.order
 
 
 def _refuse_stale(change: Change) -> None:

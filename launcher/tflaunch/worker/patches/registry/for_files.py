@@ -5,7 +5,7 @@ import sys
 from functools import partial
 from typing import Any
 
-from tflaunch.worker.files import changes, libraries, looks, opening, stamps
+from tflaunch.worker.files import call, changes, libraries, looks, opening, stamps
 from tflaunch.worker.patches.registry.patch import Patch
 
 _GFILE = "tensorflow.python.lib.io._pywrap_file_io"  # all of `tf.io.gfile` ends here
@@ -50,11 +50,8 @@ _PYTHON = [
 ]
 if sys.version_info < (3, 11):
     _PYTHON += [
-        Patch(f"pathlib:_NormalAccessor.{name}", staticmethod(late), how="set", why="it keeps the original")
-        for name in ("open", "stat", "mkdir", "unlink", "rmdir", "rename", "replace", "symlink", "link")
-        for late in [
-            lambda *a, _name=name, **k: getattr(sys.modules["io" if _name == "open" else "os"], _name)(*a, **k)
-        ]
+        Patch(f"pathlib:_NormalAccessor.{name}", partial(call.by_name, name), how="set", why="it has kept the original")
+        for name in ("open", "stat", "unlink", "rmdir", "rename", "replace", "symlink", "link")
     ]
 
 PATCHES: dict[str, list[Patch]] = {
@@ -86,7 +83,7 @@ PATCHES: dict[str, list[Patch]] = {
         _opened(f"{_GFILE}:WritableFile", libraries.open_gfile),
         _opened("tensorflow:io.TFRecordWriter.__init__", libraries.open_records),
         _opened("tensorflow:io.TFRecordWriter.close,__exit__", libraries.close),
-        _opened("tensorflow:train.Checkpoint._write", libraries.write_checkpoint),
+        _opened("tensorflow.python.checkpoint.checkpoint:TrackableSaver.save", libraries.write_checkpoint),
         Patch("tensorflow:data.Dataset.cache", libraries.cache, why="its lock file lets one worker in, and only once"),
         Patch("logging:Logger.handle", _filter, why="the strategy's own lines would land in the script's log"),
     ],
