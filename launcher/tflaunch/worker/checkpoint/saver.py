@@ -12,7 +12,8 @@ from tflaunch.store.checkpoints import Position
 from tflaunch.wire import reports
 from tflaunch.worker.checkpoint import finite
 from tflaunch.worker.checkpoint.artifacts import Captured, artifacts
-from tflaunch.worker.checkpoint.content import Content
+from tflaunch.worker.checkpoint.companion import Resumption, seat
+from tflaunch.worker.checkpoint.content import Content, DataPosition
 from tflaunch.worker.core import collectives
 from tflaunch.worker.core.packing import Packer, to_bytes
 from tflaunch.worker.core.reporter import Vote
@@ -21,16 +22,13 @@ from tflaunch.worker.core.values import numbers, words
 
 Capture = Callable[[Packer], Content]
 
-# What trackers call before a checkpoint, in the background. They do not report again what it covers.
-senders = per_run(set[Callable[[], None]])
-
 
 class Saver:
     def __init__(self) -> None:
         self.folder = Path(run.settings.checkpoint_dir)
         self._writer: threading.Thread | None = None
         self._saved_at: float | None = None
-        self._saved_step = 0
+        self._saved_step = self._fit = 0
         self._cost, self._made_at = 0.0, time.monotonic()
         self._starts: dict[int, finite.Census] = {}
         if run.is_chief:
@@ -38,6 +36,7 @@ class Saver:
 
     def begin(self, fit: int, census: Callable[[Packer], finite.Census]) -> None:
         """Note what is NaN or infinite before any training, since the script means it to be."""
+        self._fit = fit
         if run.is_chief:
             self._starts[fit] = census(Packer())
 
@@ -47,6 +46,16 @@ class Saver:
         run.progress.resume_at(step)
         if run.is_chief:
             run.reporter.send(reports.Resumed(type="resumed", step=step, finished=finished))
+            seat().resume(self._resumption(step))
+
+    def _resumption(self, step: int) -> Resumption:
+        for position in reversed(checkpoints.scan(self.folder)):
+            if (position.fit, position.step) == (self._fit, step):
+                with suppress(checkpoints.Damaged):
+                    manifest = checkpoints.read_manifest(self.folder / position.name)
+                    data = DataPosition(*manifest.get("position", (0, 0, 0, None)))
+                    return Resumption(step, data.epoch if data.batches else None, manifest.get("trackers", {}))
+        return Resumption(step, None, {})
 
     def pause(self, fit: int, capture: Capture, logs: Any, votes: list[int], *, epoch_end: bool, at_once: bool) -> None:
         """Save if that is due or wanted `at_once`, and leave if any worker has voted to stop. All workers must call."""
@@ -57,6 +66,8 @@ class Saver:
 
     def leave(self, votes: list[int]) -> NoReturn:
         self.wait()
+        if companion := seat().companion:
+            companion.stop()
         collectives.meet("a stop")
         run.reporter.leave_stopped(votes.index(Vote.SIGNALLED) if Vote.SIGNALLED in votes else None)
 
@@ -87,7 +98,7 @@ class Saver:
         position = Position(run.progress.step, fit, end, run.attempt)
         content, files = capture(packer), artifacts().capture()
         self._saved_step, self._saved_at = position.step, time.monotonic()
-        arguments = (position, content, packer.arrays, files, self._saved_at - began)
+        arguments = (position, content, packer.arrays, files, seat().mark(), self._saved_at - began)
         self._writer = threading.Thread(target=self._write, args=arguments, name="tflaunch-checkpoint", daemon=False)
         self._writer.start()
         if wait:
@@ -107,7 +118,13 @@ class Saver:
         return {}
 
     def _write(
-        self, position: Position, content: Content, arrays: list[Any], files: list[Captured], cost: float
+        self,
+        position: Position,
+        content: Content,
+        arrays: list[Any],
+        files: list[Captured],
+        marks: dict[str, Any],
+        cost: float,
     ) -> None:
         began = time.thread_time()
         try:
@@ -115,11 +132,12 @@ class Saver:
             if name := finite.first_spoilt(census, self._starts.get(position.fit, {}), self._last_good(position.fit)):
                 run.notice(f"{name} has become NaN or infinite, so no checkpoint replaces the last good one")
                 return
-            for send in list(senders()):
-                send()
+            if companion := seat().companion:
+                companion.send()
             layout, parts = to_bytes(arrays)
             with checkpoints.Draft(self.folder) as draft:
                 stored = {"layout": layout, "arrays": draft.add(parts), "files": artifacts().store(files, draft)}
+                stored |= {"trackers": marks} if marks else {}
                 draft.commit(position, {**vars(content), **stored, "census": census})
             checkpoints.prune(self.folder, run.settings.training.checkpoint_keep)
             self._cost = cost + time.thread_time() - began

@@ -9,6 +9,7 @@ from tflaunch.wire.messages import is_peer_error
 from tflaunch.worker.core.frames import PACKAGE
 from tflaunch.worker.core.runtime import run
 from tflaunch.worker.core.values import words
+from tflaunch.worker.patches.trackers.session import advice_on, before_failure, session
 
 MAX_CAUSE = 400
 USAGE_ERROR = 2  # as argparse exits
@@ -40,6 +41,7 @@ def on_thread_error(original: Any, args: Any) -> None:
 
 
 def report_exit(code: object) -> NoReturn:
+    before_failure()
     if isinstance(code, int):
         run.reporter.fail("exit", f"the script exited with code {words(code)}", retry=code != USAGE_ERROR)
     run.reporter.fail("exit", f"the script exited: {words(code)}", retry=True)
@@ -51,11 +53,14 @@ def report_exception(error: BaseException) -> NoReturn:
     report.stack[:-1] = [frame for frame in report.stack[:-1] if not frame.filename.startswith(PACKAGE)]
     detail = "".join(report.format()).rstrip()
     cause = f"{type(error).__name__}: {_first_line(error)}".rstrip(": ")[:MAX_CAUSE]
+    cause += advice_on(error)
     if isinstance(error, ImportError):
         cause += f". The workers run under {sys.executable}. "
         cause += "Install it there, or name another interpreter with --python"
     has_lost_peer = is_peer_error(words(error)) or type(error).__name__ == "UnavailableError"
     victim = has_lost_peer and run.world > 1 and type(error).__module__.startswith("tensorflow")
+    victim = victim or session().has_ended_for_peer  # a tracker may refuse a report to the run that was closed
+    before_failure()
     run.reporter.fail("exception", cause, detail, victim=victim, retry=not isinstance(error, ImportError | SyntaxError))
 
 

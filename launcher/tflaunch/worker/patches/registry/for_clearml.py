@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from tflaunch.worker.patches import clearml_task
 from tflaunch.worker.patches.registry.patch import Patch, Table
+from tflaunch.worker.patches.trackers import clearml_task
 
 _real = partial(Patch, when=lambda: clearml_task.role() == "reports")
 _stand_in = partial(Patch, how="set", why="a run has one task", when=lambda: clearml_task.role() == "pretends")

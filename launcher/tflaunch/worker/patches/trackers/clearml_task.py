@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import itertools
 import signal
 import threading
 from typing import Any, Literal
@@ -12,16 +11,31 @@ import clearml
 from clearml.config import running_remotely
 from clearml.utilities.seed import make_deterministic
 
-from tflaunch.wire import reports
-from tflaunch.worker.checkpoint.saver import senders
-from tflaunch.worker.core.runtime import run
+from tflaunch.worker.core.runtime import per_run, run
+from tflaunch.worker.patches.trackers import names
+from tflaunch.worker.patches.trackers.adapter import Adapter, Outcome, records
+from tflaunch.worker.patches.trackers.session import session
 
-SEND_TIME = 5.0
-
-_sender: threading.Thread | None = None
-_numbers = itertools.count()  # a script may close its task and begin another
 _continued: str | None = None
 _current: list[StandIn] = []  # at most one
+
+
+class Tasks(Adapter):
+    name = "clearml"
+
+    def __init__(self) -> None:
+        session().enlist(self)
+
+    def send(self) -> None:
+        if task := clearml.Task.current_task():
+            task.flush(wait_for_uploads=True)
+
+    def end(self, outcome: Outcome) -> None:
+        """The task stays marked as running. ClearML ends a process whose task it finds stopped."""
+        self.send()
+
+
+tasks = per_run(Tasks)
 
 
 class StandIn:
@@ -54,7 +68,7 @@ class StandIn:
 
 def role() -> Literal["reports", "pretends"] | None:
     """None under ClearML's own agent, which has made the one task. All workers must read their parameters from that."""
-    return None if running_remotely() else "reports" if run.is_chief and not run.is_verifying else "pretends"
+    return None if running_remotely() else "reports" if records() else "pretends"
 
 
 def stand_in(*args: Any, **kwargs: Any) -> StandIn:
@@ -75,9 +89,9 @@ def init(original: Any, *args: Any, **kwargs: Any) -> Any:
     global _continued
     if clearml.Task.current_task() or not run.reporter.is_worker:
         return original(*args, **kwargs)
-    name = f"clearml-{next(_numbers)}"
+    name = session().names.take("clearml")  # a script may close its task and begin another
     given = {**inspect.signature(original).bind(*args, **kwargs).arguments, "deferred_init": False}
-    known = run.settings.trackers.get(name)
+    known = names.recall(name)
     if known and not clearml.Task.is_offline():
         # An offset of 0, since a resumed script counts its epochs from where it first began.
         given.update(reuse_last_task_id=known, continue_last_task=0)
@@ -91,8 +105,8 @@ def init(original: Any, *args: Any, **kwargs: Any) -> Any:
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, ours)  # ClearML's handler would leave without a checkpoint
     if isinstance(task.id, str):  # without credentials, ClearML can be told to give a stand-in of its own
-        run.reporter.send(reports.Tracker(type="tracker", name=name, id=task.id))
-        senders().add(_send_reports)
+        names.note(name, task.id)
+        tasks()
     return task
 
 
@@ -100,12 +114,3 @@ def offline_id(original: Any, self: Any, *args: Any, **kwargs: Any) -> str:
     """Under its old id, an offline task appends to its old folder."""
     made = original(self, *args, **kwargs)
     return _continued if _continued and self.is_offline() else str(made)
-
-
-def _send_reports() -> None:
-    """Flush the task for a limited time, since a server that is down must not hold a checkpoint up."""
-    global _sender
-    if (task := clearml.Task.current_task()) and not (_sender and _sender.is_alive()):
-        _sender = threading.Thread(target=task.flush, kwargs={"wait_for_uploads": True}, daemon=True)
-        _sender.start()
-        _sender.join(SEND_TIME)
