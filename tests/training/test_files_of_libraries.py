@@ -1,11 +1,106 @@
 """Scripts that train leave the files that plain `python` leaves, whichever library writes them."""
 
+import json
+import os
+import re
+import shutil
+from pathlib import Path
+
 import pytest
+import yaml
 
 from file_scripts import assert_as_plain_python
-from lab import thorough
+from lab import thorough, weights
 
 
 @pytest.mark.parametrize(("workers", "seeds"), [(2, range(3)), thorough(3, range(3, 9))])
 def test_random_changes_around_a_fit(lab, workers, seeds):
     assert_as_plain_python(lab, workers, seeds, 45, trains=True)
+
+
+OUTPUTS = """
+    import datetime, json, logging, shutil, sys, hydra
+    from pathlib import Path
+    from hydra.core.hydra_config import HydraConfig
+
+    @hydra.main(version_base=None)
+    def main(config):
+        out = Path(HydraConfig.get().runtime.output_dir)
+        own = Path("runs", datetime.datetime.now().strftime("%Y%m%d-%H%M%S"))
+        own.mkdir(parents=True)
+        print("writing to", own)
+        shutil.rmtree("samples", ignore_errors=True)
+        os.mkdir("samples")
+        table = open(own / "table.csv", "w")
+        table.write("epoch\\n")
+        Path("rows.csv").write_text("epoch\\n")
+        log = logging.getLogger("mine")
+
+        def note(epoch, logs):
+            log.info("epoch %d", epoch)
+            table.write(f"{epoch}\\n")
+            with open("rows.csv", "a") as file:
+                file.write(f"{epoch}\\n")
+            Path(f"samples/{epoch}.txt").write_text("a sample")
+
+        data = tf.data.Dataset.from_tensor_slices((X, Y)).cache(config.cache).batch(9)
+        best = keras.callbacks.ModelCheckpoint(out / "best.keras", monitor="loss", save_best_only=True)
+        keras.utils.set_random_seed(0)
+        model = net()
+        model.fit(data, epochs=4, verbose=0, callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=note), best, KillAt(2, 12)])
+        if os.path.exists("model.keras"):
+            os.replace("model.keras", "previous.keras")
+        model.save("model.keras")
+        keras.models.load_model(out / "best.keras")
+        log.info("the end")
+        open("results.csv", "a").write(f"{own}\\n")
+
+    main()
+"""
+UP = ("up", "--checkpoint-every", "epoch", "--max-restarts", 2)
+
+
+def assert_one_of_each(folder, output):
+    (of_hydra,), (own,) = list(folder.glob("outputs/*/*")), list(folder.glob("runs/*"))
+    lines = (of_hydra / "script.log").read_text().splitlines()
+    assert [line.partition(" - ")[2] for line in lines] == [*(f"epoch {epoch}" for epoch in range(4)), "the end"]
+    assert (own / "table.csv").read_text() == (folder / "rows.csv").read_text() == "epoch\n0\n1\n2\n3\n"
+    assert len(list(folder.glob("samples/*"))) == 4 and (of_hydra / "best.keras").exists()
+    assert (folder / "results.csv").read_text() == f"runs/{own.name}\n"
+    assert set(re.findall(r"writing to (\S+)", output)) == {f"runs/{own.name}"}
+    assert (folder / "previous.keras").read_text() == "the user's" and weights(folder / "model.keras")
+    assert sorted(path.name for path in folder.glob("cache*")) == ["cache.data-00000-of-00001", "cache.index"]
+
+
+def test_two_kills_leave_one_folder_with_the_whole_log(lab):
+    lab.write("model.keras", "the user's")
+    output = lab.run(*UP, "-n", 2, lab.script(OUTPUTS), "+cache=cache")
+    assert len(lab.events("failure")) == 2
+    assert_one_of_each(lab.project, output)
+    assert all(os.path.exists(event["path"]) for event in lab.events("file"))
+
+
+@pytest.mark.thorough
+def test_the_same_on_ssh_hosts(lab, hosts):
+    lab.write("model.keras", "the user's")
+    shutil.copytree(Path(yaml.__file__).parent, lab.project / "yaml")  # for Hydra, as the hosts lack it
+    lab.write("cluster.yaml", json.dumps(hosts.spec({"host": "h1", "workers": 2}, "h2")))
+    output = lab.run(*UP, lab.script(OUTPUTS), "+cache=cache")
+    assert len(lab.events("failure")) == 2
+    assert_one_of_each(lab.folder() / "outputs", output)
+
+
+@pytest.mark.thorough
+def test_folds_with_a_folder_each_keep_their_logs(lab):
+    source = """
+        import datetime
+        killer = KillAt(17)
+        for fold in range(2):
+            os.makedirs(out := datetime.datetime.now().strftime("runs/%H%M%S-%f"))
+            with open(f"{out}/log", "a") as log:
+                note = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, _: print(fold, epoch, file=log))
+                net().fit(X, Y, 9, epochs=2, verbose=0, callbacks=[note, keras.callbacks.CSVLogger(f"{out}/csv"), killer])
+    """
+    lab.run(*UP, "-n", 2, lab.script(source))
+    folders = sorted(path for path in (lab.project / "runs").iterdir() if not path.is_symlink())
+    assert [(path / "log").read_text() for path in folders] == ["0 0\n0 1\n", "1 0\n1 1\n"] and lab.events("failure")

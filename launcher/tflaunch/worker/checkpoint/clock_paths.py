@@ -1,7 +1,8 @@
-"""Keeping one log folder when the script names it by the clock, and so differently in each worker and attempt.
+"""Keeping one folder for Keras's writers when the clock names it, in the cases that `files` cannot settle by the line:
+the name differs between hosts, no call has made the folder yet, or the line has named several.
 
-The first name wins. The others become links to it while the worker lives, so that whatever the script does with its
-own name, such as loading the best model, still works.
+The name that the training call first had wins. The others become links to it, so that whatever the script does with
+its own name, such as loading the best model, still works.
 """
 
 import json
@@ -14,7 +15,7 @@ from typing import Any
 from tflaunch.store.files import write_atomically
 from tflaunch.worker.core import collectives
 from tflaunch.worker.core.runtime import run
-from tflaunch.worker.files import aliases, aside
+from tflaunch.worker.files import aliases, aside, opening
 from tflaunch.worker.files.history import history
 from tflaunch.worker.files.names import CLOCK, local_path
 
@@ -33,10 +34,17 @@ def settle(fit: int, callbacks: list[Any], saved: list[str] | None) -> list[str]
     own = [run.portable(os.path.realpath(getattr(*writer))) for writer in writers]
     first = collectives.share((saved or _remember(fit, own)) if run.is_chief else None)[0]
     # A rank may have callbacks that the chief lacks, so paths pair up by their form.
+    moves = []
     for writer, name in zip(writers, own, strict=True):
         alike = [other for other in first if CLOCK.sub("#", other) == CLOCK.sub("#", name)]
         if alike and name not in alike:
-            _redirect(writer, Path(run.located(name)), Path(run.located(alike[0])))
+            moves.append((writer, Path(run.located(name)), Path(run.located(alike[0]))))
+    # The lowest rank on a disk goes first, since it holds the open files.
+    for is_lowest in (True, False):
+        for move in moves if is_lowest == (run.rank == min(run.settings.sharers, default=run.rank)) else ():
+            _redirect(*move)
+        if is_lowest and first:
+            collectives.share(None)
     return [run.portable(os.path.realpath(getattr(*writer))) for writer in writers]
 
 
@@ -79,4 +87,6 @@ def _merge(folder: Path, target: Path) -> None:
         elif not kept.exists():
             kept.parent.mkdir(parents=True, exist_ok=True)
             shutil.move(path, kept)
+        else:
+            opening.carry_over(str(path), str(kept))
     shutil.rmtree(folder)

@@ -140,8 +140,10 @@ def note_written(change: Change, *, is_log: bool = False) -> None:
     path = change.paths[-1]
     if run.progress.expects_a_step():
         history().note_write(path, is_log=is_log)
-    elif change.is_ordered and (names.CLOCK.search(path) or any(stamp in path for stamp in stamps.given())):
-        history().note_name(change.site, path)
+    elif change.is_ordered:
+        stamps.note_use(path)
+        if names.CLOCK.search(path):
+            history().note_name(change.site, path)
 
 
 def beside(path: Any, write: Callable[[Any], Any]) -> Any:

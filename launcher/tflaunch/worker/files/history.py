@@ -122,11 +122,10 @@ class History:
         self._done.update([("named", key)] if found else [])
         return found.pop() if len(found) == 1 and is_first and path not in found else None
 
-    def stamp_at(self, site: str) -> str | None:
-        """The one time that earlier attempts formatted at this line, if it is in the name of a path."""
-        found = {text for _, at, text in self._records["stamp"] if at == site}
-        named = (name for _, _, name in self._records["named"])
-        return text if len(found) == 1 and (text := found.pop()) and any(text in name for name in named) else None
+    def stamp_at(self, site: str, count: int) -> str | None:
+        """The one time from this line by which earlier attempts named a path, if it was this one of the line's."""
+        found = {(number, text) for _, at, number, text in self._records["stamp"] if at == site}
+        return dict(found).get(count) if len({text for _, text in found}) == 1 else None
 
     def began_cache(self, path: str) -> bool:
         return any(at == path for _, at in self._records["cache"])

@@ -2,13 +2,14 @@
 
 import io
 import os
+import shutil
 import weakref
 from contextlib import suppress
 from functools import partial
 from itertools import takewhile
 from typing import Any
 
-from tflaunch.worker.core.runtime import per_run
+from tflaunch.worker.core.runtime import per_run, run
 from tflaunch.worker.files import handles, lockstep, names
 from tflaunch.worker.files.board import inside
 from tflaunch.worker.files.call import Call
@@ -90,11 +91,12 @@ class _Log:
     def __init__(self, raw: Any, handle: Handle, goes_on: bool) -> None:
         self._raw, self._handle = raw, handle
         self._repeated: int | None = 0 if goes_on else None
+        self._opened_at = run.progress.step if run.progress.expects_a_step() else -1
         raw.write = self._write
 
     def _write(self, data: Any) -> Any:
         with inside.set(True):
-            if self._handle.is_real:
+            if self._handle.is_real and run.progress.step > self._opened_at:
                 history().note_write(self._handle.path, is_log=True)
             dropped = 0 if self._repeated is None else self._drop(bytes(data), self._repeated)
         return dropped or io.FileIO.write(self._raw, data)
@@ -115,6 +117,16 @@ def flush_texts() -> None:
     for file in list(_texts()):
         with suppress(OSError, ValueError, RuntimeError):
             file.flush()
+
+
+def carry_over(path: str, other: str) -> None:
+    """If the script holds this text file open, put its lines at the end of the other, and have it write on there."""
+    for file in list(_texts()):
+        if not file.closed and os.path.samestat(os.fstat(file.fileno()), os.stat(path)):
+            file.flush()
+            with open(path, "rb") as lines, open(other, "ab") as end:
+                shutil.copyfileobj(lines, end)
+                os.dup2(end.fileno(), file.fileno(), inheritable=False)
 
 
 def open_descriptor(original: Any, path: Any, flags: int, *args: Any, **kwargs: Any) -> int:

@@ -1,5 +1,5 @@
-"""One time in the names of a run's files. The first time that a line formats is the same on all workers, and in later
-attempts too if a path was named by it.
+"""One time in the names of a run's files. The first times that a line formats are the same on all workers, and in later
+attempts too if one of them has named a path.
 """
 
 import calendar
@@ -15,10 +15,12 @@ from tflaunch.worker.files.board import board, inside
 from tflaunch.worker.files.history import history
 
 NOW = 2.0  # seconds
+SHARED = 16  # of each line's times
+SHORTEST = 4  # a shorter text may be in a path by chance
 
 _draws = per_run(Counter[str])
 _changed = per_run(dict[tuple[str, str], tuple[Any, str]])  # by format and text: the moment, and the text in its place
-given = per_run(set[str])
+_given = per_run(dict[tuple[str, int], str])  # by line and count, until they have named a path
 
 
 def format_time(original: Any, form: str, *moment: Any) -> str:
@@ -48,14 +50,19 @@ def _is_now(moment: Any) -> bool:
 
 def _agree(site: str, text: str) -> str:
     _draws()[site] += 1
-    if _draws()[site] == 2:
-        history().note("stamp", site, None)
-    if _draws()[site] > 1:
+    if (count := _draws()[site]) > SHARED:
         return text
-    text = history().stamp_at(site) or text
+    text = history().stamp_at(site, count) or text
     if board().peers:
-        board().post("stamp", site, text)
-        text = board().stamps[site]
-    history().note("stamp", site, text)
-    given().add(text)
+        board().post("stamp", f"{site} {count}", text)
+        text = board().stamps[f"{site} {count}"]
+    if len(text) >= SHORTEST:
+        _given()[site, count] = text
     return text
+
+
+def note_use(path: str) -> None:
+    """Tell later attempts of the times that are part of this path."""
+    for key, text in list(_given().items()):
+        if text in path and _given().pop(key, None):
+            history().note("stamp", *key, text)
