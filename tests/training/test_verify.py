@@ -1,14 +1,23 @@
 """`tflaunch verify`, on scripts that agree with one process and on scripts that do not."""
 
-import pytest
+import io
+import os
+import threading
+import zipfile
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
-from lab import EQUAL_SHARES
+import pytest
+from PIL import Image
+
+from lab import EQUAL_SHARES, warnings_in
+from trial_files import snapshot
 
 CNN = """
     import shutil
     shutil.rmtree("out")
     os.makedirs("out")
     os.rename("out", "old")
+    os.mkdir("out")
     for name in ("download", "out/log.csv"):
         if name != "download" or not os.path.exists(name):
             open("part", "w").close()
@@ -29,11 +38,70 @@ CNN = """
 def test_a_sound_cnn_passes_at_its_own_floor_and_no_file_is_touched(lab):
     for name in ("out/model.keras", "out/log.csv"):
         lab.write(name, "precious")
-    output = lab.run("verify", "--seed", 0, lab.script(CNN))
+    script = lab.script(CNN)
+    before = snapshot(lab.project)
+    output = lab.run("verify", "--seed", 0, script)
+    assert snapshot(lab.project) == before
     assert "within the model's own rounding floor" in output and "conv2d/kernel" in output
     assert [path.read_text() for path in (lab.project / "out").iterdir()] == ["precious"] * 2
     assert not lab.home.exists()
     lab.assert_no_processes()
+
+
+@pytest.fixture
+def images():
+    """A server on this machine with an archive of images. Its `requests` are counted."""
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        for number in range(12):
+            with archive.open(f"{number % 2}/{number}.png", "w") as file:
+                Image.new("RGB", (4, 4), (20 * number, 0, 9)).save(file, "png")
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            server.requests += 1
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(content.getvalue())
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.requests = 0
+        threading.Thread(target=server.serve_forever).start()
+        yield server
+        server.shutdown()
+
+
+MAKES_ITS_DATA = """
+    import shutil
+    folder = keras.utils.get_file("images.zip", os.environ["ORIGIN"], extract=True)
+    os.remove(f"{folder}/0/0.png")
+    pictures = keras.utils.image_dataset_from_directory(folder, image_size=(4, 4), batch_size=None, seed=0)
+    shutil.rmtree("records")
+    os.mkdir("records")
+    for number, (picture, _) in enumerate(pictures):
+        with tf.io.TFRecordWriter(f"records/{number}.rec") as writer:
+            writer.write(tf.io.serialize_tensor(picture / 255).numpy())
+    data = tf.data.TFRecordDataset(tf.data.Dataset.list_files("records/*", shuffle=False))
+    data = data.map(lambda record: (tf.reshape(tf.io.parse_tensor(record, tf.float32), [48]), [1.0])).batch(4)
+    model = keras.Sequential([keras.Input((48,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    model.fit(data.cache("cache"), epochs=2, callbacks=[keras.callbacks.BackupAndRestore("backup")])
+    model.save("model.keras")
+    keras.saving.load_model("model.keras")
+"""
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("is_cold", ["", "1"])
+def test_a_script_that_downloads_and_generates_its_data_verifies(lab, images, tmp_path, is_cold):
+    for name in ("records/0.rec", "records/stale.rec", "model.keras"):
+        lab.write(name, "precious")
+    script, cache = lab.script(MAKES_ITS_DATA), tmp_path / "keras/datasets"
+    before = snapshot(lab.project)
+    env = {"KERAS_HOME": str(cache.parent), "ORIGIN": f"http://127.0.0.1:{images.server_port}/", "no_proxy": "*"}
+    output = lab.run("verify", script, env={**env, "TFLAUNCH_COLD_START": is_cold})
+    assert "over 6 steps, within 1e-05" in output and not warnings_in(output)
+    assert snapshot(lab.project) == before
+    assert images.requests == 1 and os.listdir(cache) == ["images.zip"] and zipfile.is_zipfile(cache / "images.zip")
 
 
 FIT = "net().fit(X, Y, batch_size=8, epochs=9)"

@@ -1,5 +1,6 @@
 """Running the script for a few steps, in a scratch folder, and reading what it recorded."""
 
+import signal
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,8 @@ def _read(path: Path) -> Arrays:
 def run_trial(config: RunConfig, env: dict[str, str], folder: Path, workers: int, steps: int, nudge: int = 0) -> Trial:
     training = replace(config.training, probe=(steps, nudge), checkpoint_every=("steps", 2**62))
     config = replace(config, name=None, workers=workers, max_restarts=0, checkpoint_dir=None, training=training)
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # a closed terminal must not leave links behind either
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
     paths = starting.start(config, env, folder)
     try:
         summary = following.wait_or_stop(paths)

@@ -132,12 +132,12 @@ class View:
         path = f"{folder.path.rstrip('/')}/{name}"
         own = path if path == self._run else f"{folder.own}/{name}"
         if mode := _mode(own):
-            at = path if stat.S_ISDIR(mode) and _mode(f"{own}/{HIDDEN}") else own
+            at = path if stat.S_ISDIR(mode) and posix.access(f"{own}/{HIDDEN}", os.F_OK) else own
             if stat.S_ISLNK(mode) and (target := posix.readlink(own)).startswith(_BORROWED):
                 at = target.removeprefix(_BORROWED)
                 mode = _mode(at)
             return Place(path, own, at, mode, folder)
-        if not folder.is_own and not _mode(f"{folder.own}/{HIDDEN}/{name}"):
+        if not folder.is_own and not posix.access(f"{folder.own}/{HIDDEN}/{name}", os.F_OK):
             mode = _mode(path)
         if not mode or (stat.S_ISLNK(mode) and posix.readlink(path) == own):
             return Place(path, own, own, 0, folder)
@@ -156,7 +156,7 @@ class View:
         if _has_lock.get():
             yield
             return
-        fd = posix.open(self.folder, os.O_RDONLY)
+        fd = posix.open(f"{self.folder}/lock", os.O_RDWR | os.O_CREAT, 0o600)
         try:
             with _has_lock.set(True):
                 fcntl.flock(fd, fcntl.LOCK_EX)
@@ -224,7 +224,7 @@ class View:
         """Let other programs find a new name, if it is free on the real disk."""
         folder = os.path.dirname(place.path)
         with suppress(OSError):
-            if not _mode(place.path) and _real_folder(folder) == folder:
+            if place.path != place.own and not _mode(place.path) and _real_folder(folder) == folder:
                 self._note("lent", place.path)
                 posix.symlink(place.own, place.path)
 

@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 from tflaunch.worker.files import view_os
@@ -122,13 +123,13 @@ def rename(original: Any, source: str, target: Any, overwrite: bool) -> None:
 
 def matching(_: Any, pattern: str) -> list[str]:
     """By TensorFlow's rules, which differ from those of `glob`."""
-    found = ["/" if pattern.startswith("/") else "." if re.match(r"[^/]*([*?[\\]|$)", pattern) else ""]
+    found = ["/" if pattern.startswith("/") else "." if re.match(r"[^/]*[*?[\\]", pattern) else ""]
     for part in filter(None, pattern.split("/")):
         folders, found = found, []
         wanted = re.sub(r"\\(.)|\[\^", lambda match: f"[{match[1]}]" if match[1] else "[!", part)
         for folder in folders:
             with suppress(OSError):
-                names = fnmatch.filter(children(_, folder), wanted) if re.search(r"[*?[]", wanted) else [part]
+                names = fnmatch.filter(children(_, folder or "."), wanted) if re.search(r"[*?[]", wanted) else [part]
                 found += [os.path.join(folder, name) for name in names]
     return sorted(filter(_exists, found))
 
@@ -141,18 +142,41 @@ def match_op(original: Any, pattern: Any, name: Any = None) -> Any:
     return tf.constant(found, tf.string)
 
 
+def to_file(path: str) -> str:
+    """For an op that makes the folders on the way too."""
+    make_folders(None, os.path.dirname(path) or ".")
+    return to_write(path)
+
+
 def to_prefix(path: str) -> str:
-    """For an op that reads or writes several files, whose names start with the path, or a folder of that name."""
+    """For an op that reads or writes a checkpoint or a cache, whose files' names start with the path."""
     folder, prefix = os.path.split(path)
     with view().changing():
         if not _exists(folder or "."):
             return os.path.join(to_prefix(folder), prefix)
-        place = view().find(folder or ".")
-        view().own_folder(place)
+        view().own_folder(place := view().find(folder or "."))
         for name, child in view().children(place).items():
-            if name == prefix or (not child.is_folder and name.startswith((f"{prefix}.", f"{prefix}_"))):
+            if child.is_folder or not name.startswith((f"{prefix}.", f"{prefix}_")):
+                continue
+            if not name.endswith(".index"):
                 view().borrow(child)
+            elif _exists(child.path):  # it is small, and the only one that is overwritten in place
+                index = view().find(child.path)
+                view().own_file(replace(child, at=index.at, mode=index.mode))
         return os.path.join(place.own, prefix)
+
+
+def to_folder(path: str) -> str:
+    """For an op that reads or adds to a whole folder."""
+    with view().changing():
+        if not _exists(path):
+            return to_prefix(path.rstrip("/"))
+        view().borrow(place := view().find(path))
+        return place.own
+
+
+def read_checkpoint(original: Any, self: Any, prefix: Any) -> None:
+    gfile(lambda call, local: call(os.fsencode(to_prefix(local))), lambda location: original(self, location), prefix)
 
 
 def op(translate: Callable[[str], str], names: tuple[str, ...], original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -167,7 +191,7 @@ def cache(original: Any, input_dataset: Any, filename: Any, *args: Any, **kwargs
 
 
 def save_dataset(original: Any, input_dataset: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
-    return original(input_dataset, _translated(to_prefix, path), *args, **kwargs)
+    return original(input_dataset, _translated(to_folder, path), *args, **kwargs)
 
 
 def _translated(translate: Callable[[str], str], paths: Any) -> Any:
@@ -191,12 +215,11 @@ def _translated(translate: Callable[[str], str], paths: Any) -> Any:
 
 def _own_first(path: Any) -> Any:
     """The trial's own file, if it has one. Without Python, which would change how the worker feeds a pipeline."""
-    tf = sys.modules["tensorflow"]
-    is_absolute = tf.strings.regex_full_match(path, "/.*")
-    own = tf.strings.join([view().tree, tf.where(is_absolute, "", os.getcwd() + "/"), path])
-    found = tf.raw_ops.MatchingFiles(pattern=tf.strings.regex_replace(own, r"[*?[\\]", r"\\\0"))
-    return tf.concat([found, [path]], 0)[0]
-
-
-def read_checkpoint(original: Any, self: Any, prefix: Any) -> None:
-    gfile(lambda call, local: call(os.fsencode(to_prefix(local))), lambda location: original(self, location), prefix)
+    tf, here = sys.modules["tensorflow"], view().find(".")
+    whole = tf.where(tf.strings.regex_full_match(path, "/.*|.*://.*"), path, tf.strings.join([here.path, path], "/"))
+    if here.is_own:  # `..` would lead through the private tree
+        for _ in range(here.path.count("/")):
+            whole = tf.strings.regex_replace(whole, r"/[^/]+/(\./)*\.\./", "/", replace_global=False)
+        path = whole
+    own = tf.strings.regex_replace(tf.strings.join([view().tree, whole]), r"[*?[\\]", r"\\\0")
+    return tf.concat([tf.raw_ops.MatchingFiles(pattern=own), [path]], 0)[0]

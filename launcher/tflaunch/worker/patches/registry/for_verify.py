@@ -1,13 +1,17 @@
 """The patches that only the trials of `verify` get, by package. They lie beneath all others."""
 
+import glob
+import io
 import os
 import sys
+from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 from tflaunch.worker.core.runtime import run
 from tflaunch.worker.files import view_libraries, view_os, view_tensorflow
-from tflaunch.worker.files.view_tensorflow import gfile, op, to_prefix, to_read, to_write
+from tflaunch.worker.files.view_tensorflow import gfile, op, to_file, to_folder, to_prefix, to_read
 from tflaunch.worker.patches.registry.patch import Patch
 
 _STRATEGY = "tensorflow:distribute.MultiWorkerMirroredStrategy"
@@ -37,34 +41,37 @@ _OS = {
 }
 
 
-def _of_os(owner: str, names: str | None = None) -> list[Patch]:
-    """The patches of those functions of `os` that this system has, for `os` or for one who keeps its own references."""
-    pairs = [(name, wrapper) for group, wrapper in _OS.items() for name in group.split() if hasattr(os, name)]
-    return [for_verify(owner + name, wrapper) for name, wrapper in pairs if not names or name in names.split()]
+def _if_built(module: str) -> Callable[[], bool]:
+    return lambda: run.is_verifying and bool(find_spec(module))
 
 
-# Those that keep references come first, or importing them here would give them a wrapper to keep.
+def _current(name: str) -> Any:
+    return staticmethod(lambda *args, **kwargs: getattr(io if name == "open" else os, name)(*args, **kwargs))
+
+
+# The standard library is patched at once, since hooks on imports need wrapt. Modules that keep references come first,
+# or importing them here would give them a wrapper to keep.
 _PYTHON = [
     for_verify("tarfile:bltn_open", view_os.open_file),
-    for_verify("bz2:_builtin_open", view_os.open_file, when=lambda: run.is_verifying and "bz2" in sys.modules),
+    for_verify("bz2:_builtin_open", view_os.open_file, when=_if_built("_bz2")),
+    for_verify("sqlite3:connect", view_libraries.connect, when=_if_built("_sqlite3")),
+    for_verify("sqlite3.dbapi2:connect", view_libraries.connect, when=_if_built("_sqlite3")),
     for_verify("tokenize:_builtin_open", view_os.open_file),
     for_verify(
         f"tempfile:_TemporaryFileCloser.{'close' if sys.version_info < (3, 12) else 'cleanup'}", view_os.close_temporary
     ),
 ]
 if sys.version_info < (3, 11):
-    _KEPT = "stat listdir scandir chmod mkdir unlink link rmdir rename replace readlink symlink getcwd"
-    _PYTHON += [
-        *_of_os("pathlib:_NormalAccessor.", _KEPT),
-        for_verify("pathlib:_NormalAccessor.open", view_os.open_file),
-    ]
+    _KEPT = "open stat listdir scandir chmod mkdir unlink link rmdir rename replace readlink symlink getcwd"
+    _PYTHON += [for_verify(f"pathlib:_NormalAccessor.{name}", _current(name), how="set") for name in _KEPT.split()]
 if sys.version_info[:2] == (3, 13):
-    _PYTHON += _of_os("glob:_StringGlobber.", "lstat scandir")
+    _HELD = {"lstat", "scandir"} & set(dir(glob._StringGlobber))
+    _PYTHON += [for_verify(f"glob:_StringGlobber.{name}", _current(name), how="set") for name in sorted(_HELD)]
 _PYTHON += [
     for_verify("builtins:open", view_os.open_file),
     for_verify("io:open", view_os.open_file),
     for_verify("os:open", view_os.open_descriptor),
-    *_of_os("os:"),
+    *(for_verify(f"os:{name}", call) for names, call in _OS.items() for name in names.split() if hasattr(os, name)),
 ]
 
 _GFILE: dict[str, Any] = {
@@ -78,11 +85,11 @@ _GFILE: dict[str, Any] = {
     "DeleteRecursively": view_tensorflow.remove_tree,
     "RenameFile": view_tensorflow.rename,
 }
+_prefixed = partial(op, to_prefix, ("prefix",))
 _read_files = partial(op, to_read, ("filenames",))
 
 PATCHES: dict[str, list[Patch]] = {
     "python": _PYTHON,
-    "sqlite3": [for_verify(f"{module}:connect", view_libraries.connect) for module in ("sqlite3", "sqlite3.dbapi2")],
     "h5py": [
         for_verify("h5py:File.__init__", view_libraries.open_h5),
         for_verify("h5py.h5f:is_hdf5", view_libraries.is_h5),
@@ -93,10 +100,10 @@ PATCHES: dict[str, list[Patch]] = {
         for_verify(f"{_FILES}:CopyFile", view_tensorflow.copy),
         for_verify("tensorflow:io.TFRecordWriter.__init__", view_tensorflow.write_records),
         for_verify(f"{_IO}:read_file", partial(op, to_read, ("filename",))),
-        for_verify("tensorflow:io.write_file", partial(op, to_write, ("filename",))),
+        for_verify("tensorflow:io.write_file", partial(op, to_file, ("filename",))),
         for_verify("tensorflow:io.matching_files", view_tensorflow.match_op),
         for_verify(f"{_IO}:matching_files", view_tensorflow.match_op),
-        for_verify(f"{_IO}:save_v2,restore_v2", partial(op, to_prefix, ("prefix",))),
+        *(for_verify(f"{module}:save_v2,restore_v2", _prefixed) for module in (_IO, "tensorflow.python.ops.io_ops")),
         for_verify(
             f"{_IO}:merge_v2_checkpoints", partial(op, to_prefix, ("checkpoint_prefixes", "destination_prefix"))
         ),
@@ -107,7 +114,7 @@ PATCHES: dict[str, list[Patch]] = {
         for_verify(f"{_MORE_DATA}:csv_dataset_v2", _read_files),
         for_verify(f"{_DATA}:cache_dataset,cache_dataset_v2", view_tensorflow.cache),
         for_verify(f"{_MORE_DATA}:save_dataset,save_dataset_v2,snapshot_dataset_v2", view_tensorflow.save_dataset),
-        for_verify(f"{_MORE_DATA}:load_dataset", partial(op, to_prefix, ("path",))),
+        for_verify(f"{_MORE_DATA}:load_dataset", partial(op, to_folder, ("path",))),
         for_verify(
             f"{_STRATEGY}.run",
             lambda *_, **__: run.refuse("verify compares Keras 3's own training, not a strategy.run loop or tf-keras"),
