@@ -48,6 +48,7 @@ PLAIN = """
 """
 OF_LIBRARIES = """
     np.save(P, np.arange(len(TEXT))); see(np.load(f"{P}.npy").tolist())
+    m = np.memmap(P, "u1", "w+", shape=4); m[:] = len(TEXT); m.flush(); see(np.fromfile(P, "u1").tolist()); del m
     np.savetxt(P, np.arange(3) * len(TEXT))
     pd.DataFrame({"text": [TEXT]}).to_csv(P, mode="a", header=not os.path.exists(P))
     plt.imsave(f"{P}.png", np.eye(3) * len(TEXT))
@@ -166,19 +167,29 @@ def assert_same_trees(first, second):
     assert not odd, odd
 
 
-def assert_as_plain_python(lab, workers, seeds, count, python=sys.executable, trains=False):
-    """Every worker sees what plain `python` sees, and the same tree is left."""
+def prepare(folder, seeds, count, trains=False):
+    """The same script and files in `plain` and in `ours`."""
     for side in ("plain", "ours"):
-        lab.write(f"{side}/script.py", script(seeds, count, trains=trains))
         for seed in seeds:
+            (folder / f"{side}/{seed}/d/e").mkdir(parents=True)
             for name in ("a", "d/a", "d/e/b"):
-                lab.write(f"{side}/{seed}/{name}", f"the user's {name}\n")
-    alone = lab.start("script.py", program=python, cwd=lab.project / "plain")
-    lab.run("up", "-n", workers, "--max-restarts", 0, "--python", python, "script.py", cwd=lab.project / "ours")
-    lab.finish(alone)
-    expected, *seen = (json.loads((lab.project / f"seen-{rank}.json").read_text()) for rank in (None, *range(workers)))
-    assert len(expected) > count * len(seeds) / 3
+                (folder / f"{side}/{seed}/{name}").write_text(f"the user's {name}\n")
+        (folder / side / "script.py").write_text(script(seeds, count, trains=trains))
+
+
+def assert_seen_alike(folder, workers, at_least):
+    expected, *seen = (json.loads((folder / f"seen-{rank}.json").read_text()) for rank in (None, *range(workers)))
+    assert len(expected) > at_least
     for one in seen:
         odd = next((pair for pair in zip_longest(one, expected) if pair[0] != pair[1]), None)
         assert not odd, odd
+
+
+def assert_as_plain_python(lab, workers, seeds, count, python=sys.executable, trains=False):
+    """Every worker sees what plain `python` sees, and the same tree is left."""
+    prepare(lab.project, seeds, count, trains)
+    alone = lab.start("script.py", program=python, cwd=lab.project / "plain")
+    lab.run("up", "-n", workers, "--max-restarts", 0, "--python", python, "script.py", cwd=lab.project / "ours")
+    lab.finish(alone)
+    assert_seen_alike(lab.project, workers, count * len(seeds) / 3)
     assert_same_trees(lab.project / "ours", lab.project / "plain")

@@ -104,3 +104,18 @@ def test_folds_with_a_folder_each_keep_their_logs(lab):
     lab.run(*UP, "-n", 2, lab.script(source))
     folders = sorted(path for path in (lab.project / "runs").iterdir() if not path.is_symlink())
     assert [(path / "log").read_text() for path in folders] == ["0 0\n0 1\n", "1 0\n1 1\n"] and lab.events("failure")
+
+
+@pytest.mark.parametrize("workers", [2, thorough(1)])
+def test_first_lines_that_run_again_in_a_new_interpreter_change_nothing_twice(lab, workers):
+    top = """
+        import os
+        print("first lines")
+        os.mkdir("out")
+        open("out/rows", "a").write("a row\\n")
+        log = open("out/log", "a")
+        os.environ["TF_" + "ENABLE_ONEDNN_OPTS"] = str(int(os.path.isdir("nowhere")))
+    """
+    lab.run("up", "-n", workers, "--max-restarts", 0, lab.script("log.write('a line'); log.close()", top=top))
+    assert lab.run("logs", "--rank", 0).count("first lines") == 2
+    assert [(lab.project / "out" / name).read_text() for name in ("rows", "log")] == ["a row\n", "a line"]

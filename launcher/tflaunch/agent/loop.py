@@ -155,6 +155,8 @@ class Agent:
                 self.pool.launch(order)
             case "tell":
                 self.pool.tell(order["message"])
+            case "board":
+                self.pool.pin_up(order)
             case "stack":
                 self.pool.dump_stack(order["rank"])
             case "clear":

@@ -6,6 +6,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -99,6 +100,11 @@ class WorkerPool:
             elif order["type"] == "stop":
                 worker.signal(signal.SIGTERM)
                 self.raw_kill_at = self.clock.now + RAW_GRACE
+
+    def pin_up(self, report: reports.BoardLine) -> None:
+        """Give this host's workers a line from another's. Only the agent writes this file, so it takes no lock."""
+        with suppress(OSError), open(self.paths.relayed_board(report["attempt"]), "a") as file:
+            file.write(report["line"])
 
     def dump_stack(self, rank: int) -> None:
         worker = self.workers[rank]

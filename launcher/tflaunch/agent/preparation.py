@@ -16,7 +16,7 @@ from typing import Any
 from tflaunch.agent import machine, network, usage
 from tflaunch.agent.project import ProjectCopy
 from tflaunch.config.placement import Machine
-from tflaunch.store import checkpoints
+from tflaunch.store import checkpoints, disks
 from tflaunch.store.files import try_lock
 from tflaunch.store.paths import RunPaths
 from tflaunch.wire.messages import ConfigureOrder, FromAgent, HostDescription, HostFault, HostReady
@@ -89,6 +89,7 @@ class HostSetup:
             "machine": asdict(self._share_of_machine()),
             "run_dir": str(self.paths.root),
             "folder_id": self.paths.identify(),
+            "disks": sorted({name for _, name in disks.mounts()}),
             "project": self.project,
             "checkpoint_dir": str(self.checkpoints),
             "shares_checkpoints": self.shares_checkpoints,

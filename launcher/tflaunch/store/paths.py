@@ -64,6 +64,12 @@ class RunPaths:
         """Shared by the workers that share this folder, and removed when the attempt ends."""
         return self.internal / f"attempt-{attempt}"
 
+    def board(self, attempt: int) -> Path:
+        return self.scratch(attempt) / "changes"
+
+    def relayed_board(self, attempt: int) -> Path:
+        return self.scratch(attempt) / "changes-elsewhere"
+
     def pinned_source(self, launch: int, path: str) -> Path:
         return self.internal / f"sources-{launch}" / hashlib.sha256(os.fsencode(path)).hexdigest()
 

@@ -56,6 +56,7 @@ class AgentHosts:
         self._reference: Connection | None = None  # whose versions the other hosts must have
         self._chief: Connection | None = None
         self._networks: dict[tuple[Connection, ...], reachability.Network] = {}
+        self._relays: dict[str, dict[str, str]] = {}  # by host: a host for each run folder that gets its board's lines
         self._script_digest = context.config.script_digest()
 
     def act(self, action: HostAction, state: State) -> None:
@@ -93,6 +94,9 @@ class AgentHosts:
             case "ports" | "listening" | "dialed" | "flushed":
                 if self._conversation:
                     self._conversation.hear(name, message)
+            case "board":
+                for target in self._connections.keys() & self._relays.get(name, {}).values():
+                    self._connections[target].send(message)
             case _:
                 self.inbox.append((name, message))
         # A remote chief sends its checkpoints here. Those of a local chief go to another machine.
@@ -137,11 +141,14 @@ class AgentHosts:
             self.inbox.append(("", notice(said)))
         endpoints = [placement.endpoint(network.addresses[name], port) for name in hosts for port in ports[name]]
         gpus = [(one.host.name, one.share.gpu) for one in assigned]
-        folder_ids = [hosts[one.host.name].facts["folder_id"] for one in assigned]
+        of_ranks = [hosts[one.host.name] for one in assigned]
+        folder_ids = [connection.facts["folder_id"] for connection in of_ranks]
         plan = launches.plan(attempt, self._context, self._summary, known_step, network.peers, gpus, folder_ids)
-        for connection in hosts.values():
+        for name, connection in hosts.items():
+            neighbours = launches.neighbours_of(connection, of_ranks)
+            self._relays[name] = {other.facts["folder_id"]: other.host.name for other in neighbours.values()}
             shares = {one.rank: one.share for one in assigned if one.host is connection.host}
-            launches.send(connection, plan, shares, len(endpoints), partial(placement.tf_config, endpoints))
+            launches.send(connection, plan, shares, len(endpoints), partial(placement.tf_config, endpoints), neighbours)
 
     def _hand_over(self, attempt: int, chief: Connection) -> Steps[None]:
         """Give a new chief the newest checkpoints that any host has."""

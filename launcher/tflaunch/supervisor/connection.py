@@ -19,7 +19,7 @@ from tflaunch.store.paths import RunPaths
 from tflaunch.transports import slurm, ssh
 from tflaunch.transports.link import LOCAL, Link, Loss, Route
 from tflaunch.transports.shipment import Shipment
-from tflaunch.wire import messages
+from tflaunch.wire import messages, reports
 from tflaunch.wire.channel import Poller
 
 PING_INTERVAL = 1.0
@@ -30,7 +30,7 @@ _MISSING = re.compile(
     "(?i)no such file|not ?found|not find|not exist|no module|no files|(cannot|unable to) (open|read)"
 )
 
-Received = messages.News | messages.HostReady | messages.Answer  # what a connection does not handle itself
+Received = messages.News | messages.HostReady | messages.Answer | reports.BoardLine  # what a connection does not handle itself
 
 
 @dataclass

@@ -60,10 +60,23 @@ def plan(
     }
 
 
+def neighbours_of(agent: Connection, of_ranks: Sequence[Connection]) -> dict[int, Connection]:
+    """The ranks that have another run folder than a host's, and yet a disk in common with it."""
+    folder, disks = agent.facts["folder_id"], set(agent.facts["disks"])
+    apart = {rank: other for rank, other in enumerate(of_ranks) if other.facts["folder_id"] != folder}
+    return {rank: other for rank, other in apart.items() if disks.intersection(other.facts["disks"])}
+
+
 def send(
-    agent: Connection, plan: AttemptPlan, shares: Mapping[int, Share], size: int, tf_config: Callable[[int], str]
+    agent: Connection,
+    plan: AttemptPlan,
+    shares: Mapping[int, Share],
+    size: int,
+    tf_config: Callable[[int], str],
+    neighbours: Mapping[int, Connection] | None = None,
 ) -> None:
     """Start a host's workers. `shares` is by rank, and `size` counts the workers of all hosts."""
+    theirs = {disk for other in (neighbours or {}).values() for disk in other.facts["disks"]}
     settings = WorkerSettings(
         agent.facts["run_dir"],
         agent.facts["checkpoint_dir"],
@@ -78,6 +91,8 @@ def send(
         plans=plan["plans"],
         void_fits=plan["void_fits"],
         sharers=[rank for rank, one in enumerate(plan["folder_ids"]) if one == agent.facts["folder_id"]],
+        neighbours=sorted(neighbours or ()),
+        common_disks=sorted(theirs.intersection(agent.facts["disks"])),
         training=Training(**plan["training"]),
     )
     workers: list[WorkerStart] = []

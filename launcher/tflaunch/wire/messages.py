@@ -238,7 +238,7 @@ class BareOrder(_Decided):
 
 Question = ReserveOrder | ListenOrder | DialOrder | FlushOrder  # each gets one `Answer`
 RunOrder = TellOrder | StackOrder | ClearOrder | BareOrder  # what the policy and the loop send
-Order = ConfigureOrder | Question | LaunchOrder | RunOrder | CleanOrder | ProjectChunk | Copying
+Order = ConfigureOrder | Question | LaunchOrder | RunOrder | CleanOrder | ProjectChunk | Copying | reports.BoardLine
 
 # Agent to supervisor
 
@@ -257,6 +257,7 @@ class HostReady(HostDescription):
     machine: dict[str, Any]  # a `placement.Machine`
     run_dir: str
     folder_id: str  # the same on all hosts that share the run's folder
+    disks: list[str]  # see `store.disks`
     project: str
     checkpoint_dir: str
     shares_checkpoints: bool  # whether the supervisor sees the same folder
@@ -343,4 +344,4 @@ Answer = PortsReply | DialReply | BareReply
 WorkerNews = WorkerExited | reports.Error | reports.Again | reports.Stopped | reports.Done | WorkerFrozen | WorkerStack
 HostNews = WorkerNews | Beat | ClearReply | BareNews | HostFault  # for the policy
 News = HostNews | WorkerStarted | reports.Journaled
-FromAgent = News | HostReady | Answer | FilesNeeded | LogChunk | OutputChunk | Copying
+FromAgent = News | HostReady | Answer | FilesNeeded | LogChunk | OutputChunk | Copying | reports.BoardLine

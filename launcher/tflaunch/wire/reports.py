@@ -172,6 +172,13 @@ class Notice(Stamped):
     level: NotRequired[str]  # "info", or else it is a warning
 
 
+class BoardLine(Stamped):
+    """A line for the workers that share a disk with this one, but not its run folder. See `worker.files.board`."""
+
+    type: Literal["board"]
+    line: str
+
+
 class ImportEnv(TypedDict):
     """The variables under which the script imports TensorFlow."""
 
@@ -187,4 +194,4 @@ class Leaving(TypedDict):
 
 Journaled = Epoch | Checkpoint | Resumed | File | Tracker | Sharing | Notice
 ToAgent = ImportEnv | Leaving
-Report = Progress | Done | Stopped | Error | Again | Journaled | ToAgent
+Report = Progress | Done | Stopped | Error | Again | Journaled | ToAgent | BoardLine

@@ -44,6 +44,8 @@ class WorkerSettings:
     plans: dict[str, dict[str, Any]] = field(default_factory=dict)  # the latest for each key of `begin_again`
     void_fits: list[int] = field(default_factory=list)  # the training calls whose steps may have been wrong
     sharers: list[int] = field(default_factory=list)  # the ranks that have this very run folder, on any host
+    neighbours: list[int] = field(default_factory=list)  # the other ranks that have one of this host's disks
+    common_disks: list[str] = field(default_factory=list)  # those disks
     training: Training = field(default_factory=Training)
 
     @classmethod

@@ -70,6 +70,8 @@ class OwnAgent:
                 )
                 self._emit(self.ready)
                 return
+            case "board":  # never sent, since no worker here is told of neighbours
+                return
             case "cleared":
                 self.attempt = None
                 self._output.finish()

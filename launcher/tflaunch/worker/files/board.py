@@ -1,6 +1,7 @@
 """A file on which the workers that share a run folder tell each other of their changes, and what it says so far.
 
-It is opened anew for each look and locked for each line, which is what NFS asks for.
+It is opened anew for each look and locked for each line, which is what NFS asks for. Lines to and from hosts that
+share only another disk go through the agents and the supervisor, into a second file.
 """
 
 import json
@@ -9,10 +10,13 @@ import sys
 import threading
 import time
 from collections import Counter, deque
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from tflaunch.store.files import locked
+from tflaunch.wire import reports
 from tflaunch.worker.core.local import Local
 from tflaunch.worker.core.runtime import per_run, run
 from tflaunch.worker.files import places
@@ -28,6 +32,7 @@ class Arrival:
     line: str
     turn: str  # the same for those that have come to the same line equally often, whatever their paths
     path: str
+    disk: str
     pid: int
     place: Any
     order: list[Any]  # of workers that wait at different changes, the lowest goes first
@@ -56,7 +61,7 @@ class Claim:
 
 class Board:
     def __init__(self) -> None:
-        self.peers = [rank for rank in run.settings.sharers if rank != run.rank]
+        self.peers = [rank for rank in run.settings.sharers + run.settings.neighbours if rank != run.rank]
         self.claims: dict[str, Claim] = {}
         self.arrivals: dict[int, Arrival] = {}  # each worker's latest
         self.turns: dict[str, dict[int, Arrival]] = {}
@@ -67,9 +72,15 @@ class Board:
         self.missed: dict[str, Claim] = {}  # changes that were made without waiting any longer for this worker
         self.ended: set[int] = set()
         self.polls = 0
-        self._path, self._read, self._is_asked = run.scratch / "changes", 0, False
+        self._path, self._is_asked = run.paths.board(run.attempt), False
+        self._read = dict.fromkeys(
+            [self._path, *[run.paths.relayed_board(run.attempt)] * bool(run.settings.neighbours)], 0
+        )
+        # A worker that is alone needs it only to know what it did before it began the script again in a new interpreter.
+        self.is_needed = bool(self.peers) or self._path.exists()
+        self.on_note: Callable[..., None] = lambda *note: None
         self._lock = threading.RLock()
-        self._later: deque[list[Any]] = deque()
+        self._later: deque[Callable[[], None]] = deque()
 
     def watch(self) -> None:
         """Answer the others' questions from now on, whatever the script is doing."""
@@ -81,14 +92,16 @@ class Board:
     def _in_child(self) -> None:
         vars(self).update(vars(Board()))  # the parent's thread may have been half way through a line
 
-    def post_later(self, *record: Any) -> None:
+    def post_later(self, *record: Any, is_local: bool) -> None:
         """For a file that the garbage collector closes while this thread holds the board."""
-        self._later.append(list(record))
+        self._later.append(partial(self.post, *record, is_local=is_local))
 
-    def post(self, *record: Any) -> None:
+    def post(self, *record: Any, is_local: bool = False) -> None:
         with self._lock, inside.set(True):
             with locked(self._path) as fd:
-                self._write(fd, list(record))
+                line = self._write(fd, list(record))
+            if run.settings.neighbours and not is_local:
+                run.reporter.send(reports.BoardLine(type="board", line=line))
             self.read()
 
     def count(self, change: str) -> int:
@@ -98,25 +111,27 @@ class Board:
             self.read()
             return self.counts[change]
 
-    def _write(self, fd: int, record: list[Any]) -> None:
-        line = json.dumps([run.rank, *record]).encode() + b"\n"
+    def _write(self, fd: int, record: list[Any]) -> str:
+        data = (line := json.dumps([run.rank, *record]) + "\n").encode()
         os.lseek(fd, 0, os.SEEK_END)
-        while line:
-            line = line[os.write(fd, line) :]
+        while data:
+            data = data[os.write(fd, data) :]
+        return line
 
     def read(self) -> None:
         with self._lock, inside.set(True):
             while self._later:
-                self.post(*self._later.popleft())
-            fd = os.open(self._path, os.O_RDONLY | os.O_CREAT, 0o600)
-            try:
-                data = os.pread(fd, max(0, os.fstat(fd).st_size - self._read), self._read)
-            finally:
-                os.close(fd)
-            for line in data.split(b"\n")[:-1]:
-                self._read += len(line) + 1
-                rank, *record = json.loads(line)
-                self._take(rank, record)
+                self._later.popleft()()
+            for path, start in self._read.items():
+                fd = os.open(path, os.O_RDONLY | os.O_CREAT, 0o600)
+                try:
+                    data = os.pread(fd, max(0, os.fstat(fd).st_size - start), start)
+                finally:
+                    os.close(fd)
+                for line in data.split(b"\n")[:-1]:
+                    self._read[path] += len(line) + 1
+                    rank, *record = json.loads(line)
+                    self._take(rank, record)
 
     def _take(self, rank: int, record: list[Any]) -> None:
         match record:
@@ -136,6 +151,8 @@ class Board:
                 self.counts[change] += 1
             case "stamp", key, text:
                 self.stamps.setdefault(key, text)
+            case "note", note if rank in run.settings.neighbours:
+                self.on_note(note)
             case ("where",):
                 self._is_asked |= rank != run.rank
             case "here", sighting:

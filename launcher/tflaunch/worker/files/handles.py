@@ -45,8 +45,8 @@ class Handle:
             return os.path.getsize(self.path) if change.kind == "append" else 0
 
         def is_still_open(claim: Claim) -> bool:
-            """The chief's lines must not be lost because it came late."""
-            return is_lowest and change.is_ordered and not claim.is_closed
+            """The chief's lines must not be lost because it came late, nor anyone's because it has begun again."""
+            return (is_lowest or claim.rank == run.rank) and change.is_ordered and not claim.is_closed
 
         try:
             size = lockstep.once(change, perform, overrule=is_still_open)
@@ -86,10 +86,11 @@ class Handle:
     def closed(self) -> None:
         """Call once the file is closed, from any thread or from the garbage collector."""
         was_open, self._is_open = self._is_open, False
-        if not was_open or not board().peers or self._pid != os.getpid() or run.rank in board().ended:
+        if not was_open or not self._change.key or self._pid != os.getpid() or run.rank in board().ended:
             return
         if not self._stand_in:
-            (board().post_later if inside.get() else board().post)("closed", self._change.key)
+            post = board().post_later if inside.get() else board().post
+            post("closed", self._change.key, is_local=not self._change.is_ordered)
             return
         self._stand_in.users -= 1
         if not self._stand_in.users:
@@ -99,6 +100,10 @@ class Handle:
             _discard(self._stand_in)
         if not inside.get():
             lockstep.wait_until_closed(self._change)
+
+
+def is_large(path: Any) -> bool:
+    return os.path.isfile(path) and os.path.getsize(path) > LARGE
 
 
 def _discard(stand_in: _StandIn) -> None:

@@ -7,9 +7,11 @@ import os
 from collections import Counter, defaultdict
 from typing import Any
 
+from tflaunch.store import disks
 from tflaunch.store.files import append_record, read_records
 from tflaunch.worker.core.runtime import per_run, run
 from tflaunch.worker.files import names
+from tflaunch.worker.files.board import board
 
 _STAMP_LAG = 0.05  # seconds: files are stamped by a coarser clock
 
@@ -39,11 +41,16 @@ class History:
         self._noted: dict[tuple[str, bool], tuple[int, int]] = {}  # the next step at which to note a write, and the gap
 
     def begin(self) -> None:
-        if self._is_fresh and run.rank == min(run.settings.sharers, default=run.rank):
-            self.note("fresh")
+        if run.rank == min(run.settings.sharers, default=run.rank):
+            board().on_note = lambda note: append_record(self._file, note)
+            if self._is_fresh and [run.attempt, "fresh"] not in read_records(self._file):
+                append_record(self._file, [run.attempt, "fresh"])
 
-    def note(self, kind: str, *rest: Any) -> None:
-        append_record(self._file, [run.attempt, kind, *rest])
+    def note(self, kind: str, *rest: Any, of: str | None = None) -> None:
+        """Add to the history of a path, `of` or else the first of `rest`, on each host that has that path."""
+        append_record(self._file, note := [run.attempt, kind, *rest])
+        if run.settings.neighbours and disks.disk_of(of or rest[0]) in run.settings.common_disks:
+            board().post("note", note)
 
     def repeats(self, kind: str, path: str) -> bool:
         """Whether an earlier attempt has made, removed or moved this path, and this one comes to that just now."""
@@ -112,7 +119,7 @@ class History:
         if self._named[key := f"{site} {names.CLOCK.sub('#', path)}"] < 2 and (key, path) not in self._done:
             self._done.add((key, path))
             self._named[key] += 1
-            self.note("named", key, path)
+            self.note("named", key, path, of=path)
 
     def name_at(self, site: str, path: str) -> str | None:
         """The one name that earlier attempts had for this path. With several, nothing tells which is meant."""

@@ -1,7 +1,6 @@
-"""The libraries that open files without Python's `open`: SQLite, HDF5 and TensorFlow."""
+"""The libraries that open files without Python's `open`: SQLite, HDF5, NumPy's maps and TensorFlow."""
 
 import glob
-import inspect
 import os
 import sys
 import tempfile
@@ -53,6 +52,20 @@ def _construct(kind: str | None, call: Call, parameter: str) -> None:
 def open_hdf5(original: Any, /, *args: Any, **kwargs: Any) -> None:
     call = Call("self name mode driver", original, args, kwargs)
     _construct(None if call.get("driver") else _HDF5_KINDS.get(call.get("mode")), call, "name")
+
+
+def map_array(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """For `numpy.memmap`, which writes on long after it has closed its file."""
+    call = Call("cls filename dtype mode", original, args, kwargs)
+    kind = {"w+": "create", "write": "create", "r+": "update", "readwrite": "update"}.get(call.get("mode", "r+"))
+    if not kind or not (path := names.local_path(call.get("filename"))) or not (change := lockstep.begin(kind, path)):
+        return call()
+    if kind == "update" and handles.is_large(path):
+        return call()
+    handle = Handle(change, lambda own: call(filename=own) if own else call())
+    array, handle.file.filename = handle.file, path
+    _follow(array._mmap, handle)
+    return array
 
 
 def open_records(original: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -118,7 +131,7 @@ def cache(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         return is_whole
 
     is_whole = lockstep.once(change, clear_up)
-    # Hosts that do not share a run folder cannot agree, and may yet share a path outside their copies of the project.
+    # A host that is not known to share a disk with the chief's may yet share a path outside its copy of the project.
     may_be_the_chiefs = 0 not in (run.rank, *board().peers) and run.portable(os.path.realpath(path)).startswith("/")
     if is_whole or (change.is_mine and not may_be_the_chiefs):
         _caches().setdefault(path, path)
@@ -137,10 +150,10 @@ def connect(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         name, _, options = unquote(name.removeprefix("file:").removeprefix("//")).partition("?")
     factory: Any = call.get("factory", sqlite.Connection)
     is_kept = name != ":memory:" and not {"mode=ro", "mode=memory", "immutable=1"} & set(options.split("&"))
-    if not (is_kept and inspect.isclass(factory) and (change := lockstep.begin("update", name))):
+    if not (is_kept and hasattr(factory, "close") and (change := lockstep.begin("update", name))):
         return call()
     path = change.paths[-1]
-    if os.path.isfile(path) and os.path.getsize(path) > handles.LARGE:
+    if handles.is_large(path):
         lockstep.once(change, lambda: None)
         return call() if change.is_mine else _read_only(call, path)
     call.set("factory", type(factory.__name__, (factory,), {"close": lambda self: close(factory.close, self)}))

@@ -18,6 +18,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from tflaunch.store import disks
 from tflaunch.worker.core.frames import call_site
 from tflaunch.worker.core.runtime import per_run, run
 from tflaunch.worker.files import aliases, names, places
@@ -89,15 +90,16 @@ def _no_files() -> tuple[str, ...]:
 def once(change: Change, perform: Callable[[], Any], *, overrule: Callable[[Claim], bool] = lambda claim: False) -> Any:
     """What `perform` gives or raises on the one worker that calls it, unless this one finds it must `overrule` that."""
     with inside.set(True):
-        if not board().peers:
+        if not (board().is_needed if change.is_ordered else board().peers):
             return perform()
         claim = _gather(change) if change.is_ordered else _claim_at_once(change)
-        if claim.rank == run.rank:
+        if claim.rank == run.rank and (claim.outcome is None or not change.is_ordered):
             return _hand_over(change, perform)
         board().missed.pop(change.key, None)
         with run.progress.waiting("turn") if change.is_ordered else nullcontext():
             next(_ for _ in _looks() if claim.outcome is not None)
         aliases.link_up()
+        _refresh(change.paths)
         if claim.outcome == _UNKNOWN or overrule(claim):
             return perform()
         change.is_mine = False
@@ -105,6 +107,13 @@ def once(change: Change, perform: Callable[[], Any], *, overrule: Callable[[Clai
     if error:
         raise error
     return value
+
+
+def _refresh(paths: list[str]) -> None:
+    """NFS remembers for up to a minute that a name was missing, unless its folder is opened."""
+    for path in paths:
+        with suppress(OSError):
+            os.close(os.open(os.path.dirname(path), os.O_RDONLY))
 
 
 def _hand_over(change: Change, perform: Callable[[], Any]) -> Any:
@@ -120,7 +129,7 @@ def _hand_over(change: Change, perform: Callable[[], Any]) -> Any:
         with suppress(Exception):
             if outcome and pickle.loads(data := pickle.dumps(outcome)):
                 text = base64.b64encode(data).decode()
-        board().post("done", change.key, text)
+        board().post("done", change.key, text, is_local=not change.is_ordered)
 
 
 def _digest(*parts: object) -> str:
@@ -128,12 +137,12 @@ def _digest(*parts: object) -> str:
 
 
 def _identity(change: Change) -> str:
-    return _digest(change.kind, change.site, change.detail, change.paths[-1], names.disk_of(change.paths[-1]))
+    return _digest(change.kind, change.site, change.detail, change.paths[-1], disks.disk_of(change.paths[-1]))
 
 
 def _claim(change: Change, late: list[int], gone: list[int], turn: str | None) -> Claim:
     if change.key not in board().claims:
-        board().post("claim", change.key, change.paths, late, gone, turn)
+        board().post("claim", change.key, change.paths, late, gone, turn, is_local=not change.is_ordered)
     return board().claims[change.key]
 
 
@@ -165,7 +174,8 @@ def _gather(change: Change) -> Claim:
         change.key = _count(_identity(change))
         while run.rank in getattr(board().claims.get(change.key), "gone", ()):  # another's own, at an earlier time
             change.key = _count(_identity(change))
-        arrival = Arrival(change.key, line, turn, change.paths[-1], os.getpid(), wait.place, order)
+        path = change.paths[-1]
+        arrival = Arrival(change.key, line, turn, path, disks.disk_of(path), os.getpid(), wait.place, order)
         board().post("at", vars(arrival))
         return arrival
 
@@ -200,7 +210,8 @@ def _named_earlier(mine: Arrival) -> str | None:
     for rank, theirs in sorted(board().turns.get(mine.turn, {}).copy().items()):
         if rank == run.rank or theirs.path == mine.path:
             return None
-        if names.differ_by_the_clock(mine.path, theirs.path, [(run.rank, rank), (mine.pid, theirs.pid)]):
+        workers = [(run.rank, rank), (mine.pid, theirs.pid)]
+        if theirs.disk == mine.disk and names.differ_by_the_clock(mine.path, theirs.path, workers):
             return theirs.path if aliases.is_free(mine.path, theirs.path) else None
     return None
 
@@ -242,7 +253,7 @@ def wait_until_closed(change: Change) -> None:
     with inside.set(True):
         wait = _Wait()
         for _ in wait.looks():
-            if claim.is_closed or not wait.may_come(claim.rank) or wait.is_over(claim.rank):
+            if claim.is_closed or claim.rank == run.rank or not wait.may_come(claim.rank) or wait.is_over(claim.rank):
                 return
             if _pending(claim.rank) and threading.current_thread() is threading.main_thread():
                 return

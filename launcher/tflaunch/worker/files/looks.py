@@ -58,4 +58,4 @@ def note_taken(path: str) -> None:
     """If a loop has found this folder's name free, as one does that seeks the next free number, it must do so again."""
     site, is_in_a_loop = _misses().sites.pop(path, ("", False))
     if is_in_a_loop:
-        history().note("sought", site, path)
+        history().note("sought", site, path, of=path)

@@ -1,16 +1,12 @@
-"""What a path stands for: which disk it is on, and whether the clock or the worker has named it."""
+"""What a path stands for, and whether the clock or the worker has named it."""
 
-import functools
 import os
 import re
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 CLOCK = re.compile(r"[0-9](?:[_.:T -]?[0-9]){5,}")  # a date or a time in a name
 
 _NUMBER = re.compile(r"[0-9]+")
-_OVER_A_NETWORK = ("nfs", "cifs", "smb", "lustre", "gpfs", "ceph", "beegfs", "panfs", "wekafs", "fuse.", "virtiofs")
 
 
 def local_path(path: Any) -> str | None:
@@ -38,21 +34,3 @@ def parting(mine: str, theirs: str) -> tuple[str, str]:
     while os.path.basename(mine) == os.path.basename(theirs) and mine != theirs:
         mine, theirs = os.path.dirname(mine), os.path.dirname(theirs)
     return mine, theirs
-
-
-def disk_of(path: str) -> str:
-    """A name that two machines or containers give to a path only if it is the same file for both."""
-    return next((name for folder, name in _mounts() if is_within(path, folder)), "")
-
-
-@functools.cache
-def _mounts() -> list[tuple[str, str]]:
-    """Each mount point with a name for what is mounted there, innermost first. Only Linux has several such nodes."""
-    mounts = {}
-    with suppress(OSError, ValueError):
-        machine = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        for line in os.fsdecode(Path("/proc/self/mountinfo").read_bytes()).splitlines():
-            (_, _, device, root, folder, *_), (kind, source, *_) = (half.split(" ") for half in line.split(" - ", 1))
-            name = f"{source} {root}" if kind.startswith(_OVER_A_NETWORK) else f"{machine} {device} {root}"
-            mounts[folder.replace(r"\040", " ")] = name
-    return sorted(mounts.items(), reverse=True)

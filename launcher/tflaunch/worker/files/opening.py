@@ -53,10 +53,12 @@ def _begin(kind: str, file: Any, *, is_new: bool) -> lockstep.Change | None:
     """None for a pipe or a device, and for a large file that is changed in place, which all workers then change."""
     if inside.get():
         return None
-    if not is_new and os.path.exists(file):
-        is_large = kind == "update" and os.path.getsize(file) > handles.LARGE
-        if is_large or not os.path.isfile(file):
-            return None
+    if (
+        not is_new
+        and os.path.exists(file)
+        and (not os.path.isfile(file) or (kind == "update" and handles.is_large(file)))
+    ):
+        return None
     return lockstep.begin(kind, file)
 
 

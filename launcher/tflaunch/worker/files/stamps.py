@@ -52,10 +52,10 @@ def _agree(site: str, text: str) -> str:
     _draws()[site] += 1
     if (count := _draws()[site]) > SHARED:
         return text
-    text = history().stamp_at(site, count) or text
-    if board().peers:
-        board().post("stamp", f"{site} {count}", text)
-        text = board().stamps[f"{site} {count}"]
+    earlier = history().stamp_at(site, count)
+    if board().is_needed:
+        board().post("stamp", f"{site} {count}", earlier or text)
+    text = earlier or board().stamps.get(f"{site} {count}", text)
     if len(text) >= SHORTEST:
         _given()[site, count] = text
     return text
@@ -64,5 +64,6 @@ def _agree(site: str, text: str) -> str:
 def note_use(path: str) -> None:
     """Tell later attempts of the times that are part of this path."""
     for key, text in list(_given().items()):
-        if text in path and _given().pop(key, None):
-            history().note("stamp", *key, text)
+        if text in path:
+            _given().pop(key, None)
+            history().note("stamp", *key, text, of=path)

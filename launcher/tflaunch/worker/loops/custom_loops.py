@@ -13,7 +13,7 @@ import tensorflow as tf
 from tflaunch.worker.core import collectives, strategy
 from tflaunch.worker.core.runtime import per_run, run
 from tflaunch.worker.files import aside, handles, names
-from tflaunch.worker.files.board import inside
+from tflaunch.worker.files.board import board, inside
 
 
 @dataclass
@@ -103,10 +103,10 @@ def save_together(write: Callable[[str], object], filepath: Any) -> None:
         handles.beside(filepath, write)
     elif path.endswith((".h5", ".hdf5", ".keras")):
         handles.beside(path, lambda target: aside.write_aside(target, write))
-    elif collectives.meet("a save", path)[0] != path or run.is_chief or 0 in run.settings.sharers:
+    elif collectives.meet("a save", path)[0] != path or run.is_chief or 0 in board().peers:
         handles.beside(path, write)
         collectives.meet("the end of a save")
-    else:  # another host, which may well share the folder with the chief's
+    else:  # a host that is not known to share a disk with the chief's, and may yet
         with tempfile.TemporaryDirectory(dir=run.scratch) as discarded, inside.set(True):
             write(os.path.join(discarded, os.path.basename(path)))
         collectives.meet("the end of a save")

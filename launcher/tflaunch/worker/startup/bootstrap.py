@@ -50,6 +50,7 @@ def start(agent_fd: int, argv: list[str], preload: warm.Preload | None) -> None:
     board().watch()
     registry.install()
     if preload:
+        board().is_needed = True
         registry.before_first_import(lambda: _check_preload(preload, agent_fd, argv))
     script.execute(argv)
 
@@ -59,6 +60,7 @@ def _check_preload(preload: warm.Preload, agent_fd: int, argv: list[str]) -> Non
     if (wanted := warm.import_env(os.environ)) != preload.env:
         run.reporter.send(ImportEnv(type="import_env", env=wanted))  # so that the next attempt is warm again
         start_cold(agent_fd, argv, run.launch_env, str(run.project))
+    board().is_needed = bool(board().peers)
     os.environ.update({**preload.added, **os.environ})
 
 

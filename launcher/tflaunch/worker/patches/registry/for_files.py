@@ -72,6 +72,11 @@ PATCHES: dict[str, list[Patch]] = {
     "numpy": [
         _opened("numpy:save,savez,savez_compressed", partial(changes.save_array, "file")),
         _opened("numpy:savetxt", partial(changes.save_array, "fname")),
+        _opened("numpy:memmap.__new__", libraries.map_array),
+    ],
+    "pandas": [
+        _once("write", "pandas:DataFrame.to_parquet,to_feather,to_orc", "self path"),
+        _once("write", "pandas.core.generic:NDFrame.to_hdf", "self path_or_buf"),
     ],
     "tensorflow": [
         _once("make", f"{_GFILE}:CreateDir,RecursivelyCreateDir", "path"),
