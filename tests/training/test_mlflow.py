@@ -81,6 +81,7 @@ def test_a_stop_and_restarts_go_on_in_the_same_run(lab):
     (longer,) = mlflow_runs(lab.project)
     assert [step for step, _ in longer["metrics"]["loss"]] == list(range(6)) and len(longer["metrics"]["rows"]) == 1
     assert len(longer["metrics"]["batch loss"]) == 30 and len(longer["metrics"]["rate"]) == 6
+    lab.write(script, (lab.project / script).read_text().replace('mlflow.create_experiment("trial")', '"1"'))
     lab.run("restart", "--fresh")
     assert [run["status"] for run in mlflow_runs(lab.project)] == ["FINISHED"] * 2
 

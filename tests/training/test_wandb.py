@@ -217,7 +217,14 @@ def test_a_sweeps_settings_hold_on_every_worker(lab):
 
 @thorough
 def test_reading_a_used_artifact_is_refused_with_a_reason(lab):
-    source = "run = wandb.init()\nif os.environ['TFLAUNCH_RANK'] == '1':\n    run.use_artifact('data:v0').download()"
+    source = """
+        run = wandb.init()
+        if os.environ["TFLAUNCH_RANK"] == "1":
+            (model := wandb.Artifact("model", "model")).add_file("only-the-chief-has-it")
+            run.log_artifact(model)
+            model.wait()
+            run.use_artifact("data:v0").download()
+    """
     lab.run("up", "-n", 2, without_training(lab, source), code=1)
     assert "`download` of a used artifact has no answer" in lab.status()["failures"][0]["message"]
 

@@ -58,5 +58,6 @@ PATCHES: Table = {
         _stand_in("wandb:login", stand_in.login),
         _stand_in("wandb:sweep,agent", stand_in.refuse_sweep),
         _stand_in("wandb:Artifact.add_file,add_dir,add_reference,add", stand_in.add_nothing),
+        _stand_in("wandb:Artifact.wait", stand_in.wait),
     ],
 }

@@ -3,6 +3,7 @@
 It answers as the real one does for all that the script has logged, and goes when the attempt ends.
 """
 
+import itertools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -44,7 +45,7 @@ class Store(FileStore):
         if name in known:
             return str(known[name])
         given = os.environ.get("MLFLOW_EXPERIMENT_ID") if name == os.environ.get("MLFLOW_EXPERIMENT_NAME") else None
-        number = given or next(str(n) for n in range(1, len(known) + 2**20) if not self._get_experiment_path(str(n)))
+        number = given or next(str(n) for n in itertools.count(1) if not self._get_experiment_path(str(n)))
         return str(self._create_experiment_with_id(name, number, None, tags))
 
     def create_run(self, experiment_id: str, user_id: str, start_time: int, tags: Any, run_name: str | None) -> Any:

@@ -57,7 +57,7 @@ def tell_of_run(kind: str, facts: dict[str, Any]) -> None:
 
 def hear_of_run(kind: str) -> dict[str, Any]:
     """The chief's facts about its next run. Empty if they cannot be had."""
-    if run.is_chief or not run.reporter.is_worker or not is_beside_chief():
+    if run.is_chief or run.is_verifying or not run.reporter.is_worker or not is_beside_chief():
         return {}
     subject = _next(kind)
 

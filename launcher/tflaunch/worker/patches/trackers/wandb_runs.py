@@ -44,6 +44,7 @@ class Runs(Adapter):
     def _tidy(self) -> None:
         for recording in self.open.values() if run.reporter.is_worker else ():
             recording.closed()
+        self.open.clear()
 
     def send(self) -> None:
         for recording in list(self.open.values()):

@@ -82,6 +82,10 @@ def add_nothing(*args: Any, **kwargs: Any) -> None:
     """An artifact would copy each file to W&B's staging folder, and the chief alone may have it."""
 
 
+def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
+    return self
+
+
 def refuse_sweep(*args: Any, **kwargs: Any) -> None:
     run.refuse(
         "each worker would get other settings from a W&B sweep that the script runs itself. "
