@@ -12,6 +12,7 @@ from importlib.metadata import version
 
 import failures
 import growth
+import reading
 import steps
 from figures import table
 
@@ -23,6 +24,7 @@ PARTS = {
     "restart": failures.restart,
     "checkpoints": failures.checkpoints,
     "useful": failures.useful,
+    "reading": reading.images,
     "status": growth.status,
     "growth": growth.tenfold,
 }

@@ -62,6 +62,7 @@ def test_ranks_keep_their_own_files_and_read_each_others(light):
         Path(f"part-{RANK}.txt").write_text(str(RANK))
         Path(f"part-{int(time.time())}-{RANK}.own").write_text("")
         Path(f"part-{os.getpid()}.own").write_text("")
+        Path(f"part-{100000 * (RANK + 1)}.own").write_text("")
         Path("who.txt").write_text(str(RANK))
         if RANK == 0:
             log.write("the chief's line")
@@ -77,7 +78,7 @@ def test_ranks_keep_their_own_files_and_read_each_others(light):
         assert [Path(f"part-{rank}.txt").read_text() for rank in range(3)] == ["0", "1", "2"] and os.path.isdir("last")
     """
     up(light, source, workers=3)
-    assert len(texts(light, "part-*.txt")) == 3 and len(texts(light, "part-*.own")) == 6
+    assert len(texts(light, "part-*.txt")) == 3 and len(texts(light, "part-*.own")) == 9
     assert texts(light, "who.txt") | texts(light, "*.log") == {"who.txt": "0", "shared.log": "the chief's line"}
 
 
@@ -100,6 +101,30 @@ def test_threads_and_child_processes_make_each_change_once(light):
     up(light, source)
     assert texts(light, "made/*") == {"made/39": "39"}
     assert sorted(map(int, (light.project / "rows.txt").read_text().split())) == list(range(40))
+
+
+def test_a_rotating_log_has_each_line_once_though_the_workers_lines_differ(light):
+    source = """
+        import logging.handlers
+        handler = logging.handlers.RotatingFileHandler("train.log", maxBytes=50, backupCount=99)
+        logging.basicConfig(handlers=[handler], format="%(message)s")
+        for number in range(60):
+            logging.error("%d%s", number, " from a follower" * RANK)
+    """
+    up(light, source)
+    logs = texts(light, "train.log*")
+    assert len(logs) > 2 and sorted(map(int, "".join(logs.values()).split())) == list(range(60))
+
+
+def test_a_number_that_is_not_the_time_names_another_file_after_a_recovery(light):
+    source = """
+        for step in (100000, 200000):
+            if not os.path.exists(f"model-{step}"):
+                Path(f"model-{step}").write_text(str(step))
+                fail_once()
+    """
+    up(light, source, restarts=1)
+    assert texts(light, "model-*") == {"model-100000": "100000", "model-200000": "200000"}
 
 
 def test_a_worker_that_was_given_up_on_destroys_nothing(light):

@@ -119,3 +119,24 @@ def test_first_lines_that_run_again_in_a_new_interpreter_change_nothing_twice(la
     lab.run("up", "-n", workers, "--max-restarts", 0, lab.script("log.write('a line'); log.close()", top=top))
     assert lab.run("logs", "--rank", 0).count("first lines") == 2
     assert [(lab.project / "out" / name).read_text() for name in ("rows", "log")] == ["a row\n", "a line"]
+
+
+@pytest.mark.thorough
+def test_keras_fetches_a_data_set_once_and_shards_do_not_share_a_cache(lab):
+    source = """
+        import logging, sys
+        logging.basicConfig(filename="train.log", level="INFO", format="%(message)s")
+        sys.addaudithook(lambda event, _: event == "urllib.Request" and print("a request"))
+        folder = keras.utils.get_file(origin=f"file://{os.getcwd()}/rows.tar", extract=True, cache_dir=".")
+        assert tf.io.read_file(f"{folder}/basics.py").numpy() == open("basics.py", "rb").read()
+        data = tf.data.Dataset.from_tensor_slices((X[:40], Y[:40])).cache("cache").batch(8)
+        net().fit(data, epochs=2, verbose=0)
+        assert sum(len(x) for x, _ in data) == 40
+        logging.info("the end")
+    """
+    script = lab.script(source)
+    shutil.make_archive(str(lab.project / "rows"), "tar", lab.project, "basics.py")
+    lab.run("up", "-n", 2, "--max-restarts", 0, "--input", "shard", script)
+    assert lab.run("logs").count("a request") == 1
+    assert (lab.project / "train.log").read_text() == "the end\n"
+    assert sorted(path.name for path in lab.project.glob("cache*")) == ["cache.data-00000-of-00001", "cache.index"]

@@ -11,6 +11,7 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -85,9 +86,13 @@ class Board:
     def watch(self) -> None:
         """Answer the others' questions from now on, whatever the script is doing."""
         if self.peers:
-            run.reporter.on_finish.append(lambda: self.post("end"))
+            run.reporter.on_finish.append(self._end)
             os.register_at_fork(after_in_child=self._in_child)
             threading.Thread(target=self._answer, name="tflaunch-files", daemon=True).start()
+
+    def _end(self) -> None:
+        with suppress(OSError):
+            self.post("end")
 
     def _in_child(self) -> None:
         vars(self).update(vars(Board()))  # the parent's thread may have been half way through a line
@@ -130,8 +135,9 @@ class Board:
                     os.close(fd)
                 for line in data.split(b"\n")[:-1]:
                     self._read[path] += len(line) + 1
-                    rank, *record = json.loads(line)
-                    self._take(rank, record)
+                    with suppress(ValueError):  # torn by a full disk, of which its writer has had the error
+                        rank, *record = json.loads(line)
+                        self._take(rank, record)
 
     def _take(self, rank: int, record: list[Any]) -> None:
         match record:

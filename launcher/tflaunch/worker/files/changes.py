@@ -154,11 +154,3 @@ def pause_at(path: Any) -> None:
 def save_array(signature: str, original: Any, /, *args: Any, **kwargs: Any) -> None:
     call = Call(signature, original, args, kwargs)
     save(call.get(call.last), lambda target: call(**{call.last: target}))
-
-
-def download(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """For Keras's `get_file`, which looks, fetches, checks and unpacks."""
-    call = Call("fname origin", original, args, kwargs)
-    cache = kwargs.get("cache_dir") or os.path.expanduser("~")
-    change = lockstep.begin("write", cache, detail=repr([args, sorted(kwargs.items())]))
-    return lockstep.once(change, call) if change else call()

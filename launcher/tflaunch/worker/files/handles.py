@@ -124,6 +124,10 @@ def _filled(path: str, stand_in: _StandIn) -> _StandIn:
     return stand_in
 
 
+def may_be_held(given: Any) -> bool:
+    return str(given).rpartition(os.sep)[2] in watched or isinstance(given, bytes | os.DirEntry)
+
+
 def own_version(given: Any, *, to_read: bool) -> str | None:
     """The stand-in of a file that this worker holds open. The real one has more in it, or less."""
     if inside.get() or not (path := names.local_path(given)) or not (held := _stand_ins().get(aliases.followed(path))):
@@ -147,7 +151,8 @@ def note_written(change: Change, *, is_log: bool = False) -> None:
         history().note_write(path, is_log=is_log)
     elif change.is_ordered:
         stamps.note_use(path)
-        if names.CLOCK.search(path):
+        named = path if change.kind == "make" else os.path.basename(path)  # or the folder's name has settled it
+        if names.without_clock(named) != named:
             history().note_name(change.site, path)
 
 

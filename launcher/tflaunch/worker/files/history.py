@@ -36,6 +36,9 @@ class History:
             if not any(names.is_within(target, path) for _, target in self._moves)
         }
         self.sought_names = {os.path.basename(path) for _, path in self._sought}
+        self._names: dict[str, set[str]] = defaultdict(set)
+        for _, key, path in self._records["named"]:
+            self._names[key].add(path)
         self._done: set[tuple[str, str]] = set()  # in this attempt
         self._named = Counter[str]()
         self._noted: dict[tuple[str, bool], tuple[int, int]] = {}  # the next step at which to note a write, and the gap
@@ -115,19 +118,16 @@ class History:
         return (site, path) in self._sought and ("made", path) not in self._done
 
     def note_name(self, site: str, path: str) -> None:
-        """A line has made a path that the clock may have named. Two of them tell all that matters."""
-        if self._named[key := f"{site} {names.CLOCK.sub('#', path)}"] < 2 and (key, path) not in self._done:
+        """A line has made a path that the clock has named. Two of them tell all that matters."""
+        if self._named[key := f"{site} {names.without_clock(path)}"] < 2 and (key, path) not in self._done:
             self._done.add((key, path))
             self._named[key] += 1
             self.note("named", key, path, of=path)
 
     def name_at(self, site: str, path: str) -> str | None:
         """The one name that earlier attempts had for this path. With several, nothing tells which is meant."""
-        key = f"{site} {names.CLOCK.sub('#', path)}"
-        found = {name for _, at, name in self._records["named"] if at == key}
-        is_first = ("named", key) not in self._done
-        self._done.update([("named", key)] if found else [])
-        return found.pop() if len(found) == 1 and is_first and path not in found else None
+        found = self._names.pop(f"{site} {names.without_clock(path)}", set()) if self._names else set()
+        return found.pop() if len(found) == 1 and path not in found else None
 
     def stamp_at(self, site: str, count: int) -> str | None:
         """The one time from this line by which earlier attempts named a path, if it was this one of the line's."""

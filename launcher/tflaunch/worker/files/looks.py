@@ -30,8 +30,8 @@ def begin() -> None:
 
 
 def stat(original: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
-    if (handles.watched or _hidden) and not isinstance(path, int) and kwargs.get("dir_fd") is None:
-        name = os.path.basename(os.fsdecode(path).rstrip(os.sep))
+    if (handles.watched or _hidden) and isinstance(path, str | bytes | os.PathLike) and kwargs.get("dir_fd") is None:
+        name = os.fsdecode(path).rstrip(os.sep).rpartition(os.sep)[2]
         if name in handles.watched:
             path = handles.own_version(path, to_read=False) or path
         if name in _hidden and not inside.get() and history().was_free(call_site(), names.local_path(path) or ""):

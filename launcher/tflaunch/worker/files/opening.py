@@ -16,14 +16,14 @@ from tflaunch.worker.files.call import Call
 from tflaunch.worker.files.handles import Handle, watched
 from tflaunch.worker.files.history import history
 
-_READING = frozenset(("r", "rb", "rt"))
+_READING = ("rb", "r", "rt")
 
 _texts = per_run(weakref.WeakSet[Any])
 _descriptors = per_run(dict[int, Handle])
 
 
 def open_file(original: Any, file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:
-    if mode in _READING and not watched:
+    if mode in _READING and not (watched and handles.may_be_held(file)):
         return original(file, mode, *args, **kwargs)
     call = Call("file mode buffering encoding errors newline closefd opener", original, (file, mode, *args), kwargs)
     if isinstance(file, int):
@@ -32,7 +32,7 @@ def open_file(original: Any, file: Any, mode: Any = "r", *args: Any, **kwargs: A
     if not isinstance(mode, str) or not isinstance(file, str | bytes | os.PathLike):
         return call()
     if not set(mode) & set("wxa+"):
-        own = os.path.basename(os.fsdecode(file)) in watched and handles.own_version(file, to_read=True)
+        own = handles.own_version(file, to_read=True)
         return call(opener=partial(_open_instead, own)) if own else call()
     kind = "create" if set(mode) & set("wx") else "update" if "+" in mode else "append"
     if not (change := _begin(kind, file, is_new="x" in mode)):
@@ -112,6 +112,13 @@ class _Log:
         self._repeated = start + len(data) if old == data else None
         pairs = zip(old.splitlines(keepends=True), data.splitlines(keepends=True), strict=False)
         return sum(len(line) for line, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+
+def roll_over(original: Any, self: Any) -> None:
+    """For a rotating log, which only the worker that holds the real file rotates."""
+    if not handles.own_version(self.baseFilename, to_read=False):
+        with inside.set(self.stream is not None):
+            original(self)
 
 
 def flush_texts() -> None:

@@ -33,11 +33,11 @@ def _package(frame: FrameType) -> str:
 def asker() -> str:
     """Who has called the patched function: "script", also through most libraries, or else the package's name."""
     frames = _frames(sys._getframe(1))
-    next((frame for frame in frames if frame.f_code.co_filename == _PATCH), None)
+    first = next((frame for frame in frames if frame.f_code.co_filename == _PATCH), None)
     is_direct = True
     for frame in frames:
         file, package = frame.f_code.co_filename, _package(frame)
-        if file == _PATCH or file.startswith(_FILES):
+        if file == _PATCH or file.startswith(_FILES) or _passes_on(frame, first):
             continue
         if is_direct and package in ("tempfile", "tflaunch"):
             return package
@@ -47,6 +47,14 @@ def asker() -> str:
             break
         is_direct = is_direct and file.startswith((_LIBRARY, "<frozen")) and "-packages" not in file
     return "script"
+
+
+def _passes_on(frame: FrameType, inner: FrameType | None) -> bool:
+    """Whether this is a second patch of the function that the inner one wraps."""
+    outer = frame.f_back
+    if not (inner and outer and outer.f_code is inner.f_code):
+        return False
+    return getattr(outer.f_locals["original"], "__wrapped__", None) is inner.f_locals["original"]
 
 
 def place(frame: FrameType | None) -> Place:

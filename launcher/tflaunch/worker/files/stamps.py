@@ -10,7 +10,7 @@ from typing import Any
 
 from tflaunch.worker.core.frames import call_site, caller
 from tflaunch.worker.core.runtime import per_run, run
-from tflaunch.worker.files import places
+from tflaunch.worker.files import names, places
 from tflaunch.worker.files.board import board, inside
 from tflaunch.worker.files.history import history
 
@@ -58,6 +58,7 @@ def _agree(site: str, text: str) -> str:
     text = earlier or board().stamps.get(f"{site} {count}", text)
     if len(text) >= SHORTEST:
         _given()[site, count] = text
+        names.formatted().add(text)
     return text
 
 

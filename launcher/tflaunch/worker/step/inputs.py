@@ -1,6 +1,7 @@
 """Whether the data given to Keras is cut, each worker's own, or rebuilt so that each reads only its shard."""
 
 import os
+import tempfile
 from typing import Any
 
 import tensorflow as tf
@@ -80,7 +81,7 @@ def _shard_source(source: Any) -> Any:
 
 def _rebuild(dataset: Any, steps: list[tuple[str, dict[str, Any]]]) -> Any:
     for name, arguments in steps:
-        if name == "cache" and arguments.get("filename"):
-            arguments = {**arguments, "filename": f"{arguments['filename']}.{run.rank}-of-{run.world}"}
+        if name == "cache" and arguments.get("filename"):  # the script's file stands for all rows
+            arguments = {**arguments, "filename": os.path.join(tempfile.mkdtemp(dir=run.scratch), "cache")}
         dataset = getattr(dataset, name)(**arguments)
     return dataset

@@ -57,6 +57,10 @@ if sys.version_info < (3, 11):
 PATCHES: dict[str, list[Patch]] = {
     "python": _PYTHON,
     "bz2": [_opened("bz2:_builtin_open", opening.open_file)],
+    "logging.handlers": [
+        Patch(f"logging.handlers:{kind}FileHandler.doRollover", opening.roll_over, why="each log fills at its own pace")
+        for kind in ("Rotating", "TimedRotating")
+    ],
     "tarfile": [
         _opened("tarfile:bltn_open", opening.open_file),
         _unpacks("tarfile:TarFile.extractall", "self path"),
@@ -92,8 +96,5 @@ PATCHES: dict[str, list[Patch]] = {
         Patch("tensorflow:data.Dataset.cache", libraries.cache, why="its lock file lets one worker in, and only once"),
         Patch("logging:Logger.handle", _filter, why="the strategy's own lines would land in the script's log"),
     ],
-    "keras": [
-        Patch(f"{module}:get_file", changes.download, why="a data set is downloaded once for each host")
-        for module in ("keras.utils", "keras.src.utils.file_utils")
-    ],
+    "keras": [_once("write", "keras.src.utils.file_utils:urlretrieve", "url filename")],  # for `get_file`
 }
