@@ -31,10 +31,10 @@ HEAD = """
 import datetime, glob, json, logging, multiprocessing, os, shutil, sqlite3, tarfile, threading, time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from tflaunch.worker.files import lockstep
+from tflaunch.worker.files import waiting
 
 RANK, ATTEMPT = int(os.environ["TFLAUNCH_RANK"]), int(os.environ["TFLAUNCH_ATTEMPT"])
-lockstep.PATIENCE = 10_000  # so that a test can pass only by what the workers tell each other
+waiting.PATIENCE = 10_000  # so that a test can pass only by what the workers tell each other
 
 def wait_for(path):
     while not os.path.exists(path):
@@ -127,10 +127,16 @@ def test_a_number_that_is_not_the_time_names_another_file_after_a_recovery(light
     assert texts(light, "model-*") == {"model-100000": "100000", "model-200000": "200000"}
 
 
+def test_an_error_of_the_system_is_shown_at_the_scripts_own_line(light):
+    output = up(light, "open('missing/file', 'w')", code=1)
+    assert "FileNotFoundError: [Errno 2] No such file or directory: 'missing/file'" in output
+    assert re.findall(r'File ".*/(.*)", line', output) == ["script.py"]
+
+
 def test_a_worker_that_was_given_up_on_destroys_nothing(light):
     light.write("model", "old")
     source = """
-        lockstep.PATIENCE = 0.2
+        waiting.PATIENCE = 0.2
         while RANK == 1 and not os.listdir("signals"):
             time.sleep(0.01)
         if not os.path.exists("backup"):

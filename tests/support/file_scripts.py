@@ -123,7 +123,12 @@ FOR_LIBRARIES = """
         model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
         model.compile("sgd", "mse")
         hook = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: during())
-        model.fit(np.ones((8, 1)), np.ones(8), epochs=2, verbose=0, callbacks=[hook])
+        with open("held", "w") as held:
+            model.fit(np.ones((8, 1)), np.ones(8), epochs=2, verbose=0, callbacks=[hook])
+            os.mkdir("trained")
+            time.sleep(0.2 if RANK == "0" else 0)
+            held.write("the chief is late with this")
+        see(open("held").read())
 """
 
 

@@ -102,4 +102,4 @@ def test_a_malformed_message_loses_a_foreign_host_and_is_a_bug_in_our_own_agent(
     ],
 )
 def test_nccl_needs_a_gpu_of_its_own_for_each_of_several_workers(tmp_path, gpus, nccl):
-    assert launches.plan(0, context(tmp_path), Summary(), None, [], gpus)["nccl"] is nccl
+    assert launches.plan(0, context(tmp_path), Summary(), None, [], gpus, [])["nccl"] is nccl

@@ -30,7 +30,9 @@ _MISSING = re.compile(
     "(?i)no such file|not ?found|not find|not exist|no module|no files|(cannot|unable to) (open|read)"
 )
 
-Received = messages.News | messages.HostReady | messages.Answer | reports.BoardLine  # what a connection does not handle itself
+Received = (
+    messages.News | messages.HostReady | messages.Answer | reports.BoardLine
+)  # what a connection does not handle itself
 
 
 @dataclass

@@ -14,13 +14,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from tflaunch.store.files import locked
 from tflaunch.wire import reports
 from tflaunch.worker.core.local import Local
 from tflaunch.worker.core.runtime import per_run, run
 from tflaunch.worker.files import places
+
+T = TypeVar("T")
 
 WATCH_INTERVAL = 0.04
 
@@ -71,6 +73,7 @@ class Board:
         self.stamps: dict[str, str] = {}
         self.counts = Counter[str]()  # this rank's changes in threads and child processes
         self.missed: dict[str, Claim] = {}  # changes that were made without waiting any longer for this worker
+        self.held: set[str] = set()  # the changes whose stand-ins this worker has open
         self.ended: set[int] = set()
         self.polls = 0
         self._path, self._is_asked = run.paths.board(run.attempt), False
@@ -108,6 +111,11 @@ class Board:
             if run.settings.neighbours and not is_local:
                 run.reporter.send(reports.BoardLine(type="board", line=line))
             self.read()
+
+    def steadily(self, decide: Callable[[], T]) -> T:
+        """Call it while no other thread takes in new lines."""
+        with self._lock:
+            return decide()
 
     def count(self, change: str) -> int:
         """How often this rank has now come to a change, in all of its threads and processes."""
@@ -170,8 +178,9 @@ class Board:
         """Drop what no worker can ask for now that all have met. Another may have begun the next round."""
         with self._lock:
             this = f"{meeting} "
-            self.claims = {key: claim for key, claim in self.claims.items() if (claim.turn or this).startswith(this)}
-            self.missed = {key: claim for key, claim in self.missed.items() if key in self.claims}
+            kept = {key for key, claim in self.claims.items() if (claim.turn or this).startswith(this)}
+            self.claims = {key: claim for key, claim in self.claims.items() if key in kept or key in self.held}
+            self.missed = {key: claim for key, claim in self.missed.items() if key in kept}
             self.turns = {turn: ranks for turn, ranks in self.turns.items() if turn.startswith(this)}
 
     def _answer(self) -> None:

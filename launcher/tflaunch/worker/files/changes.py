@@ -139,8 +139,7 @@ def save(path: Any, write: Callable[[Any], object], *, in_place: bool = False) -
         return
 
     def perform() -> None:
-        real = os.path.realpath(change.paths[-1])
-        write(real) if in_place else aside.write_aside(real, write)
+        write(path) if in_place else aside.write_aside(os.path.realpath(change.paths[-1]), write)
 
     _write(change, perform)
 

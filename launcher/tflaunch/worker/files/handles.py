@@ -53,6 +53,7 @@ class Handle:
             if not change.is_mine:
                 self._stand_in = _stand_ins()[self.path] = copy or self._make_stand_in(size)
                 self._stand_in.users += 1
+                board().held.add(change.key)
                 watched.add(os.path.basename(self.path))
                 with inside.set(True):
                     self.file = opener(self._stand_in.path)
@@ -100,6 +101,7 @@ class Handle:
             _discard(self._stand_in)
         if not inside.get():
             lockstep.wait_until_closed(self._change)
+        board().held.discard(self._change.key)
 
 
 def is_large(path: Any) -> bool:

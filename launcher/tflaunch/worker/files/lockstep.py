@@ -9,11 +9,9 @@ import base64
 import hashlib
 import os
 import pickle
-import sys
 import threading
-import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,11 +19,10 @@ from typing import Any
 from tflaunch.store import disks
 from tflaunch.worker.core.frames import call_site
 from tflaunch.worker.core.runtime import per_run, run
-from tflaunch.worker.files import aliases, names, places
-from tflaunch.worker.files.board import WATCH_INTERVAL, Arrival, Claim, board, inside
+from tflaunch.worker.files import aliases, names, places, waiting
+from tflaunch.worker.files.board import Arrival, Claim, board, inside
+from tflaunch.worker.files.waiting import Wait, looks, pending
 
-PATIENCE = 60.0  # seconds, for a worker of which nothing tells whether it will come
-POLLS = 5  # a worker that looks for one missing file so often is waiting for it
 ALONE = 2  # a line to which no other worker has come waits so many times, and then no more
 
 _UNKNOWN = "?"  # an outcome that cannot be handed over
@@ -49,7 +46,6 @@ class _Memory:
     meeting: int = 0
     counts: Counter[str] = field(default_factory=Counter)  # since that meeting
     alone: Counter[str] = field(default_factory=Counter)  # by line
-    absent: dict[int, Arrival | None] = field(default_factory=dict)  # those waited for in vain, as last seen then
     temporary: set[str] = field(default_factory=set)
 
 
@@ -97,7 +93,7 @@ def once(change: Change, perform: Callable[[], Any], *, overrule: Callable[[Clai
             return _hand_over(change, perform)
         board().missed.pop(change.key, None)
         with run.progress.waiting("turn") if change.is_ordered else nullcontext():
-            next(_ for _ in _looks() if claim.outcome is not None)
+            next(_ for _ in looks() if claim.outcome is not None)
         aliases.link_up()
         _refresh(change.paths)
         if claim.outcome == _UNKNOWN or overrule(claim):
@@ -165,7 +161,7 @@ def _count(what: str) -> str:
 
 def _gather(change: Change) -> Claim:
     """Wait until a worker has claimed the change, or claim it once nobody else is still on the way to it."""
-    memory, wait, line = _memory(), _Wait(), _digest(change.kind, change.site)
+    memory, wait, line = _memory(), Wait(), _digest(change.kind, change.site)
     turn = _count(line)
     # Of two that wait for each other, the likelier to be alone goes first: by its past, and else by the script's order.
     order = [line in board().lines, memory.counts[line], [offset for _, _, offset, _ in wait.place], run.rank]
@@ -180,29 +176,32 @@ def _gather(change: Change) -> Claim:
         return arrival
 
     mine = arrive()
-    with run.progress.waiting("turn"):
-        for _ in wait.looks():
-            if first := _named_earlier(mine):
-                aliases.adopt(mine.path, first)
-                change.paths[-1] = first
-                mine = arrive()
-            while (claim := board().claims.get(change.key)) and run.rank in claim.gone:
-                mine = arrive()
-            if claim:
-                memory.counts[line] = int(str(claim.turn).rpartition(" ")[2])
-                return claim
-            company = [rank for rank, one in board().arrivals.copy().items() if one.key == mine.key]
+
+    def settle() -> Claim | None:
+        nonlocal mine
+        if first := _named_earlier(mine):
+            aliases.adopt(mine.path, first)
+            change.paths[-1] = first
+            mine = arrive()
+        if change.key not in board().claims:
+            company = [rank for rank, one in board().arrivals.items() if one.key == mine.key]
             others = [rank for rank in board().peers if rank not in company]
             is_lonely = memory.alone[line] >= ALONE and line not in board().lines
             gone = [rank for rank in others if is_lonely or not wait.may_come(rank)]
-            awaited = [rank for rank in others if rank not in gone and not _lets_go(rank, mine)]
-            late = [rank for rank in awaited if wait.is_over(rank)]
-            if min(company) == run.rank and awaited == late:
-                break
-    memory.alone[line] += 1
-    _refuse_stale(change)
-    claim = _claim(change, late, gone, turn)
-    return _gather(change) if run.rank in claim.gone else claim
+            awaited = [rank for rank in others if not (rank in gone or wait.is_stuck(rank) or _lets_go(rank, mine))]
+            if min(company) < run.rank or not all(map(wait.is_over, awaited)):
+                return None
+            memory.alone[line] += 1
+            _refuse_stale(change)
+            _claim(change, awaited, gone, turn)
+        if run.rank in (claim := board().claims[change.key]).gone:
+            mine = arrive()
+            return None
+        memory.counts[line] = int(str(claim.turn).rpartition(" ")[2])
+        return claim
+
+    with run.progress.waiting("turn"):
+        return next(filter(None, (board().steadily(settle) for _ in wait.looks())))
 
 
 def _named_earlier(mine: Arrival) -> str | None:
@@ -216,18 +215,11 @@ def _named_earlier(mine: Arrival) -> str | None:
     return None
 
 
-def _pending(rank: int) -> Arrival | None:
-    """The change at which a worker waits."""
-    theirs = board().arrivals.get(rank)
-    is_current = theirs and theirs.turn.startswith(f"{run.progress.meetings} ")
-    return theirs if theirs and is_current and theirs.key not in board().claims else None
-
-
 def _lets_go(rank: int, mine: Arrival) -> bool:
     """Whether a worker has had another path at this turn, or waits at another change that comes after this one."""
     if rank in board().turns.get(mine.turn, {}):
         return True
-    if not (theirs := _pending(rank)) or run.rank in board().turns.get(theirs.turn, {}):
+    if not (theirs := pending(rank)) or run.rank in board().turns.get(theirs.turn, {}):
         return False
     return not places.has_passed(mine.place, theirs.place) and mine.order < theirs.order
 
@@ -236,11 +228,11 @@ def _refuse_stale(change: Change) -> None:
     """Stop a worker that is about to destroy what another has changed while this one was too far behind to know."""
     for claim in list(board().missed.values()) if change.kind in ("remove", "move") else ():
         for path in claim.paths:
-            if any(names.is_within(path, own) or names.is_within(own, path) for own in change.paths):
+            if any(names.is_within(path, own) for own in change.paths):
                 run.diverge(
                     run.rank,
                     f"it would {change.kind} {change.paths[0]} at {change.site}, but rank {claim.rank} had changed "
-                    f"{path} without it, after a long wait. Workers must come to a change within {PATIENCE:.0f} s of "
+                    f"{path} without it, after a long wait. Workers must come to a change within {waiting.PATIENCE:.0f} s of "
                     "each other, or leave it to one rank",
                 )
 
@@ -251,60 +243,11 @@ def wait_until_closed(change: Change) -> None:
     if not claim or (change.kind == "append" and not change.is_ordered):
         return
     with inside.set(True):
-        wait = _Wait()
+        wait = Wait()
         for _ in wait.looks():
-            if claim.is_closed or claim.rank == run.rank or not wait.may_come(claim.rank) or wait.is_over(claim.rank):
+            if claim.is_closed or claim.rank == run.rank or not wait.may_come(claim.rank) or wait.is_stuck(claim.rank):
                 return
-            if _pending(claim.rank) and threading.current_thread() is threading.main_thread():
+            if wait.is_over(claim.rank) or (
+                pending(claim.rank) and threading.current_thread() is threading.main_thread()
+            ):
                 return
-
-
-def _looks() -> Iterator[float]:
-    """Read the board again and again, less often as time goes by. Gives the seconds so far."""
-    began = time.monotonic()
-    while True:
-        board().read()
-        yield (waited := time.monotonic() - began)
-        time.sleep(min(0.02, waited / 10))
-
-
-class _Wait:
-    """One wait for other workers, and what shows that one of them will not come."""
-
-    def __init__(self) -> None:
-        self.place = places.place(sys._getframe())
-        self._is_main = threading.current_thread() is threading.main_thread()
-        self._waited = self._idle_since = 0.0
-        self._before = board().sightings.copy()
-        self._polls: dict[int, int] = {}
-
-    def looks(self) -> Iterator[None]:
-        asked = 0.002 - WATCH_INTERVAL
-        for self._waited in _looks():
-            yield
-            if self._waited - asked > max(WATCH_INTERVAL, min(1.0, self._waited / 10)):
-                asked = self._waited
-                board().post("where")
-
-    def may_come(self, rank: int) -> bool:
-        if rank in board().ended:
-            return False
-        if not self._is_main:
-            return True
-        arrival, seen = board().arrivals.get(rank), board().sightings.get(rank)
-        if any(one and places.has_passed(one.place, self.place) for one in (arrival, seen)):
-            return False
-        if not seen or seen is self._before.get(rank):
-            return True
-        return seen.exchange <= run.progress.exchange and seen.polls < self._polls.setdefault(rank, seen.polls) + POLLS
-
-    def is_over(self, rank: int) -> bool:
-        """Whether to give up on a worker. That holds until it next comes to a change."""
-        absent, arrival, seen = _memory().absent, board().arrivals.get(rank), board().sightings.get(rank)
-        if arrival and (claim := board().claims.get(arrival.key)) and claim.outcome is None:
-            self._idle_since = self._waited  # it is busy with a change of its own, such as a download
-        if self._waited - self._idle_since > PATIENCE or (
-            seen and seen is not self._before.get(rank) and seen.is_stuck
-        ):
-            absent[rank] = arrival
-        return rank in absent and absent[rank] is arrival

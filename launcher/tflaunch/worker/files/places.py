@@ -15,7 +15,7 @@ Place = list[tuple[str, int, int, int]]
 
 _LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _PATCH = os.path.join(PACKAGE, "worker", "patches", "registry", "patch.py")
-_FILES = os.path.join(PACKAGE, "worker", "files", "")
+FILES = os.path.join(PACKAGE, "worker", "files", "")
 # These see to it themselves that one worker writes: trackers through their adapters, and tf-keras by its strategy.
 _OWN_WAY = ("clearml", "mlflow", "wandb", "tf_keras")
 
@@ -37,7 +37,7 @@ def asker() -> str:
     is_direct = True
     for frame in frames:
         file, package = frame.f_code.co_filename, _package(frame)
-        if file == _PATCH or file.startswith(_FILES) or _passes_on(frame, first):
+        if file == _PATCH or file.startswith(FILES) or _passes_on(frame, first):
             continue
         if is_direct and package in ("tempfile", "tflaunch"):
             return package

@@ -1,1 +1,1 @@
-"""All that the worker changes in Python, NumPy, TensorFlow, Keras and ClearML. `registry` lists it."""
+"""All that the worker changes in Python, NumPy, TensorFlow, Keras and the trackers. `registry` lists it."""

@@ -9,6 +9,7 @@ from tflaunch.wire.messages import is_peer_error
 from tflaunch.worker.core.frames import PACKAGE
 from tflaunch.worker.core.runtime import run
 from tflaunch.worker.core.values import words
+from tflaunch.worker.files.places import FILES
 from tflaunch.worker.patches.trackers.session import advice_on, before_failure, session
 
 MAX_CAUSE = 400
@@ -49,8 +50,10 @@ def report_exit(code: object) -> NoReturn:
 
 def report_exception(error: BaseException) -> NoReturn:
     report = traceback.TracebackException.from_exception(error)
-    # Our wrappers are noise, unless the error arose in one.
-    report.stack[:-1] = [frame for frame in report.stack[:-1] if not frame.filename.startswith(PACKAGE)]
+    # Our wrappers are noise, unless the error arose in one. Those of files only pass on what the system has said.
+    is_ours = bool(report.stack) and not (isinstance(error, OSError) and report.stack[-1].filename.startswith(FILES))
+    end = slice(-1 if is_ours else None)
+    report.stack[end] = [frame for frame in report.stack[end] if not frame.filename.startswith(PACKAGE)]
     detail = "".join(report.format()).rstrip()
     cause = f"{type(error).__name__}: {_first_line(error)}".rstrip(": ")[:MAX_CAUSE]
     cause += advice_on(error)
