@@ -133,6 +133,20 @@ def test_an_error_of_the_system_is_shown_at_the_scripts_own_line(light):
     assert re.findall(r'File ".*/(.*)", line', output) == ["script.py"]
 
 
+def test_a_worker_that_is_computing_at_an_earlier_line_is_waited_for(light):
+    source = """
+        os.mkdir("started")
+        waiting.PATIENCE, waiting.BUSY = 1.5, 0.001
+        began = time.monotonic()
+        while RANK == 1 and time.monotonic() < began + 3:
+            sum(range(1000))
+        assert not os.path.exists("out")
+        os.mkdir("out")
+    """
+    up(light, source)
+    assert (light.project / "out").is_dir()
+
+
 def test_a_worker_that_was_given_up_on_destroys_nothing(light):
     light.write("model", "old")
     source = """

@@ -140,3 +140,28 @@ def test_keras_fetches_a_data_set_once_and_shards_do_not_share_a_cache(lab):
     assert lab.run("logs").count("a request") == 1
     assert (lab.project / "train.log").read_text() == "the end\n"
     assert sorted(path.name for path in lab.project.glob("cache*")) == ["cache.data-00000-of-00001", "cache.index"]
+
+
+@pytest.mark.thorough
+def test_one_rank_writes_while_the_others_wait_in_the_scripts_own_collectives(lab):
+    source = """
+        from tflaunch.worker.files import waiting
+        waiting.PATIENCE = 10_000
+        strategy = tf.distribute.MultiWorkerMirroredStrategy()
+        with strategy.scope():
+            total = tf.Variable(0.0, aggregation=tf.VariableAggregation.SUM)
+        data = strategy.experimental_distribute_dataset(tf.data.Dataset.from_tensor_slices(X).batch(16))
+        manager = tf.train.CheckpointManager(tf.train.Checkpoint(total=total), "saved" if RANK == 0 else "spare", 1)
+        step = tf.function(lambda x: strategy.run(lambda rows: total.assign_add(tf.reduce_sum(rows)), [x]))
+        for epoch in range(4):
+            for x in data:
+                step(x)
+                if RANK == 0:
+                    open("log", "a").write(f"{epoch}")
+            manager.save()
+            if RANK == 1:
+                tf.io.gfile.rmtree("spare")
+    """
+    lab.run("up", "-n", 2, "--max-restarts", 0, lab.script(source))
+    assert (lab.project / "log").read_text() == "000111222333" and not (lab.project / "spare").exists()
+    assert sorted(path.name for path in lab.project.glob("saved/*.index")) == ["ckpt-4.index"]

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import sys
 import time
 
 import pytest
@@ -11,10 +10,7 @@ from tflaunch.store import disks
 from tflaunch.worker.core import runtime
 from tflaunch.worker.files import names, places
 from tflaunch.worker.files.history import history
-
-
-def here():
-    return places.place(sys._getframe(1))
+from tflaunch.worker.files.places import here
 
 
 def test_a_worker_has_passed_a_line_only_if_no_loop_leads_back_to_it():

@@ -74,14 +74,6 @@ class Progress:
         """The latest exchange with all workers that this one has begun. A later one compares greater."""
         return [self._meetings, self._exchanges]
 
-    def is_stuck(self) -> bool:
-        """Whether a step of a `strategy.run` loop is overdue, as when it waits for another worker."""
-        on, since = self._waiting or (None, 0.0)
-        return on == "function" and self._phase == "loop" and time.monotonic() - since > self._loop_patience()
-
-    def _loop_patience(self) -> float:
-        return max(LOOP_PATIENCE[0], LOOP_PATIENCE[1] * (self._step_time or 0.0))
-
     def resume_at(self, step: int) -> None:
         self._step = step
 
@@ -146,7 +138,8 @@ class Progress:
         self._has_tracked_loop = True
 
     def expects_a_step(self) -> bool:
-        is_looping = self._has_tracked_loop and time.monotonic() - (self._stepped_at or 0.0) < self._loop_patience()
+        patience = max(LOOP_PATIENCE[0], LOOP_PATIENCE[1] * (self._step_time or 0.0))
+        is_looping = self._has_tracked_loop and time.monotonic() - (self._stepped_at or 0.0) < patience
         return self.has_unsaved_steps or is_looping
 
 

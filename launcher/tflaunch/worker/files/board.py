@@ -6,7 +6,6 @@ share only another disk go through the agents and the supervisor, into a second 
 
 import json
 import os
-import sys
 import threading
 import time
 from collections import Counter, deque
@@ -47,8 +46,9 @@ class Sighting:
 
     place: Any
     exchange: list[int]
-    is_stuck: bool  # in a step of a `strategy.run` loop, for longer than one should take
+    is_stuck: bool  # idle inside TensorFlow, as in a collective of the script's own that waits for the asker
     polls: int
+    cpu: float  # seconds so far
 
 
 @dataclass
@@ -184,15 +184,16 @@ class Board:
             self.turns = {turn: ranks for turn, ranks in self.turns.items() if turn.startswith(this)}
 
     def _answer(self) -> None:
-        main = threading.main_thread().ident or 0
+        main = places.MainThread()
         while True:
             time.sleep(WATCH_INTERVAL)
             try:
                 self.read()
                 if self._is_asked:
                     self._is_asked = False
-                    place = places.place(sys._current_frames().get(main))
-                    self.post("here", vars(Sighting(place, run.progress.exchange, run.progress.is_stuck(), self.polls)))
+                    place, is_stuck = main.look()
+                    sighting = Sighting(place, run.progress.exchange, is_stuck, self.polls, time.process_time())
+                    self.post("here", vars(sighting))
             except OSError:  # the attempt is over and its folder gone, or the script has used up its descriptors
                 continue
 

@@ -19,7 +19,7 @@ from typing import Any
 from tflaunch.store import disks
 from tflaunch.worker.core.frames import call_site
 from tflaunch.worker.core.runtime import per_run, run
-from tflaunch.worker.files import aliases, names, places, waiting
+from tflaunch.worker.files import aliases, names, places
 from tflaunch.worker.files.board import Arrival, Claim, board, inside
 from tflaunch.worker.files.waiting import Wait, looks, pending
 
@@ -232,8 +232,8 @@ def _refuse_stale(change: Change) -> None:
                 run.diverge(
                     run.rank,
                     f"it would {change.kind} {change.paths[0]} at {change.site}, but rank {claim.rank} had changed "
-                    f"{path} without it, after a long wait. Workers must come to a change within {waiting.PATIENCE:.0f} s of "
-                    "each other, or leave it to one rank",
+                    f"{path} without it, after a long wait. Have all workers come to the change at about the same time, or "
+                    "leave it to one rank",
                 )
 
 

@@ -4,6 +4,8 @@ import dis
 import os
 import sys
 import sysconfig
+import threading
+import time
 from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -12,6 +14,9 @@ from tflaunch.worker.core.frames import PACKAGE, is_user_file
 
 # For each call, outermost first: its function, its line, its instruction, and the first one that can follow that.
 Place = list[tuple[str, int, int, int]]
+
+STALL = 1.0  # seconds
+IDLE = 0.05  # of a core
 
 _LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _PATCH = os.path.join(PACKAGE, "worker", "patches", "registry", "patch.py")
@@ -30,6 +35,10 @@ def _package(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
+def _is_pythons(file: str) -> bool:
+    return file.startswith((_LIBRARY, "<frozen")) and "-packages" not in file
+
+
 def asker() -> str:
     """Who has called the patched function: "script", also through most libraries, or else the package's name."""
     frames = _frames(sys._getframe(1))
@@ -45,7 +54,7 @@ def asker() -> str:
             return package
         if package in ("keras", "tflaunch") or is_user_file(file):
             break
-        is_direct = is_direct and file.startswith((_LIBRARY, "<frozen")) and "-packages" not in file
+        is_direct = is_direct and _is_pythons(file)
     return "script"
 
 
@@ -57,14 +66,21 @@ def _passes_on(frame: FrameType, inner: FrameType | None) -> bool:
     return getattr(outer.f_locals["original"], "__wrapped__", None) is inner.f_locals["original"]
 
 
-def place(frame: FrameType | None) -> Place:
+def _calls(frame: FrameType | None) -> list[tuple[CodeType, int, int]]:
+    return [(one.f_code, one.f_lineno, one.f_lasti) for one in _frames(frame)]
+
+
+def _place(calls: list[tuple[CodeType, int, int]]) -> Place:
     found: Place = []
-    for one in reversed(list(_frames(frame))):
-        code = one.f_code
+    for code, line, offset in reversed(calls):
         if not code.co_filename.startswith(PACKAGE) and (found or is_user_file(code.co_filename)):
             function = f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}"
-            found.append((function, one.f_lineno, one.f_lasti, _earliest(code, one.f_lasti)))
+            found.append((function, line, offset, _earliest(code, offset)))
     return found
+
+
+def here() -> Place:
+    return _place(_calls(sys._getframe(1)))
 
 
 def is_in_a_loop() -> bool:
@@ -113,3 +129,22 @@ def has_passed(theirs: Any, mine: Any) -> bool:
         if first <= offset:  # a loop, in which either may be ahead
             return False
     return False
+
+
+class MainThread:
+    """For another thread that watches it."""
+
+    def __init__(self) -> None:
+        self._place: Place | None = None
+        self._since = self._cpu = 0.0
+
+    def look(self) -> tuple[Place, bool]:
+        """Where it is, and whether the looks so far show it standing idle inside TensorFlow."""
+        # The frames are let go at once, since they would keep the files of a function that has returned open.
+        calls = _calls(sys._current_frames().get(threading.main_thread().ident or 0))
+        place, now, cpu = _place(calls), time.monotonic(), time.process_time()
+        innermost = next((code.co_filename for code, _, _ in calls if not _is_pythons(code.co_filename)), "")
+        is_inside = f"{os.sep}tensorflow{os.sep}python{os.sep}" in innermost
+        if not (is_inside and place == self._place and cpu - self._cpu <= IDLE * max(STALL, now - self._since)):
+            self._place, self._since, self._cpu = place, now, cpu
+        return place, now - self._since > STALL

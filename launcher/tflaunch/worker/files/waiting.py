@@ -1,6 +1,5 @@
 """Waiting for another worker, and telling when it will not come."""
 
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -9,7 +8,9 @@ from tflaunch.worker.core.runtime import per_run, run
 from tflaunch.worker.files import places
 from tflaunch.worker.files.board import WATCH_INTERVAL, Arrival, Sighting, board
 
-PATIENCE = 60.0  # seconds, for a worker of which nothing tells whether it will come
+PATIENCE = 30.0  # seconds, for a worker of which nothing tells whether it will come. It is less than a hang's.
+FOR_THE_BUSY = 900.0  # for one that is computing at an earlier line
+BUSY = 0.25  # of a core
 POLLS = 5  # a worker that looks for one missing file so often is waiting for it
 
 _absent = per_run(dict[int, tuple[int, Arrival | None]])  # those waited for in vain: the meeting, and their last change
@@ -35,11 +36,12 @@ class Wait:
     """One wait for other workers, and what shows that one of them will not come."""
 
     def __init__(self) -> None:
-        self.place = places.place(sys._getframe())
+        self.place = places.here()
         self._is_main = threading.current_thread() is threading.main_thread()
         self._waited = self._idle_since = 0.0
         self._before = board().sightings.copy()
         self._polls: dict[int, int] = {}
+        self._cpu: dict[int, tuple[float, float]] = {}  # at each worker's first answer, with the time of that
 
     def looks(self) -> Iterator[None]:
         asked = 0.002 - WATCH_INTERVAL
@@ -69,11 +71,17 @@ class Wait:
     def is_stuck(self, rank: int) -> bool:
         return bool((seen := self._seen(rank)) and seen.is_stuck)
 
+    def _is_catching_up(self, rank: int) -> bool:
+        if not (seen := self._seen(rank)):
+            return False
+        cpu, since = self._cpu.setdefault(rank, (seen.cpu, self._waited))
+        return places.has_passed(self.place, seen.place) and seen.cpu - cpu > BUSY * (self._waited - since)
+
     def is_over(self, rank: int) -> bool:
         """Whether to give up on a worker. That holds until it next comes to a change or a meeting."""
         arrival = board().arrivals.get(rank)
         if arrival and (claim := board().claims.get(arrival.key)) and claim.outcome is None:
             self._idle_since = self._waited  # it is busy with a change of its own, such as a download
-        if self._waited - self._idle_since > PATIENCE:
+        if self._waited - self._idle_since > (FOR_THE_BUSY if self._is_catching_up(rank) else PATIENCE):
             _absent()[rank] = run.progress.meetings, arrival
         return _absent().get(rank) == (run.progress.meetings, arrival)
