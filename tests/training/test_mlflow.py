@@ -204,13 +204,107 @@ def test_a_run_that_is_opened_by_its_id_keeps_what_it_had(lab):
 
 
 @thorough
-def test_reading_what_only_the_real_store_has_is_explained(lab):
+def test_reading_a_store_that_is_not_there_is_explained_and_makes_none(lab):
     source = (
         "import mlflow\nif os.environ['TFLAUNCH_RANK'] == '1':\n    mlflow.MlflowClient().get_registered_model('old')"
     )
     output = lab.run("up", "-n", 2, "--max-restarts", 0, lab.write("script.py", "import os\n" + source), code=1)
-    assert "Only the chief has the tracker's store" in lab.status()["failures"][0]["message"], output
+    assert "The other workers read it, if their host has it" in lab.status()["failures"][0]["message"], output
     assert not (lab.project / "mlflow.db").exists()
+
+
+EARLIER = """
+    import mlflow, mlflow.keras
+    keras.utils.set_random_seed(0)
+    mlflow.set_experiment("other")
+    mlflow.set_experiment("trial")
+    with mlflow.start_run(run_name="earlier"):
+        mlflow.log_param("stage", "first")
+        mlflow.log_metric("score", 0.5)
+        mlflow.log_dict({"rate": 0.1}, "notes/first.json")
+        mlflow.keras.log_model(net(), name="model", registered_model_name="net", pip_requirements=["keras"])
+    mlflow.MlflowClient().set_registered_model_alias("net", "best", 1)
+"""
+
+LATER = """
+    import mlflow, mlflow.keras
+    keras.utils.set_random_seed(1)
+    client, experiment = mlflow.MlflowClient(), mlflow.set_experiment("trial").experiment_id
+    (old,) = mlflow.search_runs([experiment]).run_id
+    print("seen", experiment, mlflow.get_experiment_by_name("none"), mlflow.get_run(old).data.params)
+    print("seen", [one.value for one in client.get_metric_history(old, "score")])
+    print("seen", open(mlflow.artifacts.download_artifacts(f"runs:/{old}/notes/first.json")).read().split())
+    for uri in ("models:/net/1", f"runs:/{old}/model", "models:/net@best", "models:/net/latest"):
+        model = mlflow.keras.load_model(uri)
+        print("seen", model.get_weights()[0].sum())
+
+    while RANK == 1 and not os.path.exists("ahead"):
+        time.sleep(0.02)
+    print("seen", len(mlflow.search_runs(filter_string="params.stage = 'second'")))
+    with mlflow.start_run(run_name="later"):
+        mlflow.log_param("stage", "second")
+        if RANK == 0:
+            os.system("touch ahead")
+        model.fit(X, Y, batch_size=9, verbose=0)
+        info = mlflow.keras.log_model(model, name="model", registered_model_name="net", pip_requirements=["keras"])
+    client.set_model_version_tag("net", 1, "writer", RANK)
+    client.set_registered_model_alias("net", "best", info.registered_model_version)
+    tuned = mlflow.keras.load_model("models:/net@best")
+    print("seen", info.registered_model_version, np.array_equal(tuned.get_weights()[0], model.get_weights()[0]))
+
+    client.log_text(old, "", f"notes/rank-{RANK}.txt")
+    with mlflow.start_run(run_id=old) as again:
+        mlflow.log_param(f"rank {RANK}", 1)
+        print("seen", again.data.params["stage"], mlflow.artifacts.load_dict(f"runs:/{old}/notes/first.json"))
+        assert {"notes/first.json", f"notes/rank-{RANK}.txt"} <= {one.path for one in client.list_artifacts(old, "notes")}
+    if RANK == 1:
+        from tflaunch.worker.patches.trackers import siblings
+        siblings.PATIENCE = 0
+        print("alone", *mlflow.search_runs()["tags.mlflow.runName"], *sorted(one.version for one in client.search_model_versions()))
+"""
+
+
+@thorough
+def test_every_worker_reads_what_an_earlier_run_logged(lab):
+    lab.python(lab.script(EARLIER))
+    output = lab.run("up", "-n", 2, "--max-restarts", 0, lab.script(LATER, top=FAULTS))
+    chiefs, others = printed(lab, "seen")
+    assert chiefs == others and len(set(chiefs[3:7])) == 1
+    assert chiefs[:2] == ["2 None {'stage': 'first'}", "[0.5]"] and chiefs[7:] == ["0", "2 True", "first {'rate': 0.1}"]
+    assert printed(lab, "alone") == [[], ["later earlier 1 2"]]
+    assert output.count("could not get the chief's answer") == 2
+
+    earlier, later = mlflow_runs(lab.project)
+    assert earlier["params"] == {"stage": "first", "rank 0": "1"} and earlier["artifacts"] == [
+        "first.json",
+        "rank-0.txt",
+    ]
+    assert later["versions"] == [("net", 2)] and len(later["models"]) == 1
+    with closing(sqlite3.connect(lab.project / "mlflow.db")) as store:
+        assert store.execute("select value from model_version_tags where key = 'writer'").fetchall() == [("0",)]
+
+
+@thorough
+@pytest.mark.parametrize("uri", ["sqlite:///my store #1.db", "mlruns"])
+def test_verify_reads_an_earlier_run_and_leaves_the_store_as_it_is(lab, uri):
+    lab.env.update(MLFLOW_TRACKING_URI=uri, MLFLOW_ALLOW_FILE_STORE="true")
+    lab.python(lab.script(EARLIER))
+    source = """
+        import mlflow, mlflow.keras
+        keras.utils.set_random_seed(1)
+        mlflow.set_experiment("trial")
+        with mlflow.start_run(run_name="later"):
+            mlflow.keras.load_model("models:/net@best").fit(X, Y, batch_size=9, epochs=2, verbose=0)
+        assert list(mlflow.search_runs()["tags.mlflow.runName"]) == ["later", "earlier"]
+    """
+    script = lab.script(source)
+
+    def files():
+        return {path: path.read_bytes() for path in lab.project.rglob("*") if path.is_file() and path.suffix != ".pyc"}
+
+    before = files()
+    lab.run("verify", script)
+    assert files() == before
 
 
 @thorough

@@ -216,17 +216,31 @@ def test_a_sweeps_settings_hold_on_every_worker(lab):
 
 
 @thorough
-def test_reading_a_used_artifact_is_refused_with_a_reason(lab):
+def test_a_used_artifact_is_read_through_the_public_api(lab):
+    """The API needs a server, so the script has one of its own."""
     source = """
-        run = wandb.init()
+        from unittest import mock
+        run = wandb.init(project="trial", entity="team")
         if os.environ["TFLAUNCH_RANK"] == "1":
             (model := wandb.Artifact("model", "model")).add_file("only-the-chief-has-it")
             run.log_artifact(model)
             model.wait()
-            run.use_artifact("data:v0").download()
+            wandb.Api = api = mock.Mock()
+            found = api.return_value.artifact.return_value
+            found.download.return_value = "folder"
+            used = wandb.use_artifact("data:v0", type="dataset")
+            assert run.use_artifact(model) is model and not api.called
+            used.save()
+            assert used.download() == "folder" and used.name is found.name and not found.save.called
+            print("asked", api.call_args_list, api.return_value.artifact.call_args_list)
+            os.makedirs("folder/weights")
+            assert run.use_model("net:v1") == "folder/weights"
     """
-    lab.run("up", "-n", 2, without_training(lab, source), code=1)
-    assert "`download` of a used artifact has no answer" in lab.status()["failures"][0]["message"]
+    lab.run("up", "-n", 2, "--max-restarts", 0, without_training(lab, source))
+    assert printed(lab, "asked") == [
+        [],
+        ["[call({'entity': 'team', 'project': 'trial'})] [call('data:v0', 'dataset')]"],
+    ]
 
 
 @thorough

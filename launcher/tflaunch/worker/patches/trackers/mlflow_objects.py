@@ -109,9 +109,11 @@ def log_outputs(original: Any, self: Any, run_id: str, models: list[Any]) -> Non
 def create_version(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
     given = arguments_of(original, self, args, kwargs)
     key = f"mlflow-version-{names.digest(repr((given['name'], given['source'])))}"
+    version = None
     if known := _made_earlier(key):
         with suppress(MlflowException):
-            return self.get_model_version(given["name"], known)
-    version = original(self, **given)
+            version = self.get_model_version(given["name"], known)
+    version = version or original(self, **given)
     names.note(key, str(version.version))
+    siblings.tell_of_run("mlflow-version", {"name": given["name"], "version": version.version})
     return version

@@ -127,7 +127,7 @@ def advice_on(error: BaseException) -> str:
     """A sentence to add to an error that a stand-in has raised."""
     if type(error).__module__.partition(".")[0] not in _stand_ins():
         return ""
-    return ". Only the chief has the tracker's store. The other workers, and all under `verify`, read only what they logged"
+    return ". Only the chief writes to the tracker's store. The other workers read it, if their host has it"
 
 
 def frame_of(function: str, module: str) -> FrameType | None:

@@ -1,6 +1,7 @@
 """W&B on the workers that record nothing: its disabled mode, made to answer as the chief's run does."""
 
 import os
+from functools import cache, partial
 from typing import Any
 
 import wandb
@@ -9,19 +10,25 @@ from tflaunch.worker.core.runtime import per_run, run
 from tflaunch.worker.patches.trackers import siblings
 from tflaunch.worker.patches.trackers.session import note_stand_in
 
+_CHANGES = ("save", "delete", "link", "unlink")  # of an artifact
+
 _disabled_by_script = per_run(set[int])  # calls of `wandb.init`
 
 
 class UsedArtifact:
-    """A script may use an artifact only to link the run to it."""
+    """Looked up only when it is read, since a script may use an artifact just to link the run to it."""
+
+    def __init__(self, settings: Any, name: str, type: str | None) -> None:
+        place = {"entity": settings.entity, "project": settings.project}
+        self._find = cache(lambda: wandb.Api({key: it for key, it in place.items() if it}).artifact(name, type))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        run.refuse(
-            f"only the chief has a W&B run, so `{name}` of a used artifact has no answer on the other workers, or under "
-            "`verify`. Get it with `wandb.Api().artifact(...)`"
-        )
+        return add_nothing if name in _CHANGES else getattr(self._find(), name)
+
+    def __getitem__(self, name: str) -> Any:
+        return self._find()[name]
 
 
 def disable(original: Any, self: Any, given: Any) -> None:
@@ -48,7 +55,9 @@ def begin(original: Any, self: Any, settings: Any, config: Any) -> Any:
     made._settings.run_name, made._settings.entity = name, chiefs.get("entity", made._settings.entity) or None
     made._settings.root_dir = str(siblings.own_folder("wandb"))
     os.makedirs(made._settings.files_dir, exist_ok=True)
-    vars(made).update(_chiefs_dir=chiefs.get("dir"), use_artifact=_use_artifact)
+    vars(made).update(_chiefs_dir=chiefs.get("dir"))
+    if id(self) not in _disabled_by_script():
+        vars(made).update(use_artifact=partial(_use_artifact, made), use_model=partial(_use_model, made))
     made.config.update({key: value for key, value in chiefs.get("config", {}).items() if key not in made.config})
     for user, locked in (("sweep", config.sweep_no_artifacts), ("launch", config.launch_no_artifacts)):
         made.config.merge_locked(locked, user=user, _allow_val_change=True)
@@ -70,8 +79,15 @@ def leave(self: Any, *error: Any) -> None:
     self.finish()
 
 
-def _use_artifact(*args: Any, **kwargs: Any) -> UsedArtifact:
-    return UsedArtifact()
+def _use_artifact(self: Any, artifact_or_name: Any, type: str | None = None, *args: Any, **kwargs: Any) -> Any:
+    is_name = isinstance(artifact_or_name, str)
+    return UsedArtifact(self._settings, artifact_or_name, type) if is_name else artifact_or_name
+
+
+def _use_model(self: Any, name: str) -> str:
+    """As W&B gives it: the model's one file, or else its folder."""
+    path = str(UsedArtifact(self._settings, name, None).download())
+    return os.path.join(path, files[0]) if len(files := os.listdir(path)) == 1 else path
 
 
 def login(*args: Any, **kwargs: Any) -> bool:
