@@ -8,9 +8,9 @@ import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from enum import IntEnum
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 from tflaunch import text
 from tflaunch.wire import reports
@@ -34,11 +34,16 @@ class Vote(IntEnum):
 
 
 class Reporter:
+    # Each is given the last word before it goes out, since that may have all workers killed. It must return in good
+    # time, and may be called in any thread.
+    before_last_word: ClassVar[list[Callable[[reports.Report], None]]] = []
+
     def __init__(self, fd: int, rank: int, progress: Progress, secrets: Sequence[str] = ()) -> None:
         os.set_inheritable(fd, False)
         self._socket = socket.socket(fileno=fd)
         self._pid, self._rank, self._progress, self._secrets = os.getpid(), rank, progress, secrets
         self._lock = threading.RLock()  # a script's signal handler may end the worker in the midst of a message
+        self._leaving = threading.RLock()  # held by the thread that ends the worker, while the script may go on
         self._released = threading.Event()
         self.on_finish: list[Callable[[], None]] = []
         self._said: set[str] = set()
@@ -138,8 +143,11 @@ class Reporter:
 
     def finish(self) -> None:
         """Give the word that the script has reached its end, unless a SIGTERM may have cut it short."""
-        if self._ending or not self.is_worker:
+        if not self.is_worker:
             return
+        with self._leaving:
+            if self._ending:
+                return
         for call in self.on_finish:
             call()
         self._read_signals()
@@ -151,8 +159,9 @@ class Reporter:
         self._released.wait(LINGER)
 
     def leave_stopped(self, signalled: int | None) -> NoReturn:
-        self._last_word(reports.Stopped(type="stopped", signalled=signalled))
-        self._leave(0)
+        with self._turn_to_leave():
+            self._last_word(reports.Stopped(type="stopped", signalled=signalled))
+            self._leave(0)
 
     def begin_again(self, key: str, plan: dict[str, Any], void_fit: int | None, message: str) -> NoReturn:
         """Have all workers start anew, with `plan` under `key` in their settings. Any of them may ask, alone or not.
@@ -180,11 +189,18 @@ class Reporter:
         if len(detail) > MAX_DETAIL:
             detail = f"{detail[: MAX_DETAIL // 2]}\n[...]\n{detail[-MAX_DETAIL // 2 :]}"
         error = reports.Error(type="error", kind=kind, message=message, detail=detail, victim=victim, retry=retry)
-        self._last_word(error if blame is None else {**error, "blame": blame})
-        self._leave(1)
+        with self._turn_to_leave():
+            self._last_word(error if blame is None else {**error, "blame": blame})
+            self._leave(1)
+
+    def _turn_to_leave(self) -> AbstractContextManager[object]:
+        return self._leaving if self.is_worker else nullcontext()  # a fork may have copied it while it was held
 
     def _last_word(self, report: reports.Report) -> None:
         self._ending = True
+        for call in self.before_last_word if self.is_worker else ():
+            with suppress(Exception):  # the word must go out
+                call(report)
         _flush()
         self.send(self._progress.report())
         self.send(report)

@@ -31,6 +31,7 @@ class Runs(Adapter):
 
     def __init__(self) -> None:
         self._stores: dict[str, Any] = {}  # of the open runs, by id
+        self.closed: set[str] = set()  # by tflaunch, while the script may go on for a moment
         self._names: dict[str, str] = {}
         self._new: set[str] = set()  # the runs that no earlier attempt has seen
         self._earlier_params: dict[str, dict[str, str]] = {}
@@ -48,6 +49,7 @@ class Runs(Adapter):
     def end(self, outcome: Outcome) -> None:
         self.send()
         for run_id, store in list(self._stores.items()):
+            self.closed.add(run_id)
             store.update_run_info(run_id, STATUS[outcome], get_current_time_millis(), None)
 
     def begin(self, client: Any, label: str | None, create: Any) -> Any:
@@ -148,8 +150,9 @@ def activate(original: Any, self: Any, active: Any) -> None:
 
 
 def set_terminated(original: Any, self: Any, run_id: str, *args: Any, **kwargs: Any) -> None:
-    original(self, run_id, *args, **kwargs)
-    runs().ended(run_id)
+    if run_id not in runs().closed:
+        original(self, run_id, *args, **kwargs)
+        runs().ended(run_id)
 
 
 def log_metric(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -10,7 +10,9 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
+from tflaunch.wire import reports
 from tflaunch.worker.checkpoint.companion import Resumption, seat
+from tflaunch.worker.core.reporter import Reporter
 from tflaunch.worker.core.runtime import per_run, run
 from tflaunch.worker.patches.trackers import names, siblings
 from tflaunch.worker.patches.trackers.adapter import Adapter, Outcome
@@ -18,7 +20,7 @@ from tflaunch.worker.patches.trackers.repeats import Repeats
 
 SEND_TIME = 5.0  # a server that is down must not hold a checkpoint up
 END_TIME = 10.0
-REMOTE_GRACE = 2.0  # for a chief on another host to meet the same error
+REMOTE_GRACE = 2.0  # for a chief on another host to meet the same error, or get the same request to stop
 WATCH_INTERVAL = 0.2
 LAUNCH = "launch-"  # in the journal: when the trackers were first used after an `up` or a `restart`
 
@@ -88,22 +90,27 @@ class Session:
     # The end
 
     def end(self, outcome: Outcome) -> None:
-        with self._ending:
+        if not self._ending.acquire(timeout=END_TIME):  # a signal handler may have cut into this very call
+            return
+        try:
             adapters, self._adapters = self._adapters, []
             _join([_start(partial(adapter.end, outcome)) for adapter in adapters], END_TIME)
             if adapters:
                 siblings.post("closed")
+        finally:
+            self._ending.release()
 
     def _watch_peers(self) -> None:
-        """The chief is killed as soon as another worker reports an error, so that one asks here first."""
-        while not siblings.read("failing"):
+        """The chief is killed as soon as another worker reports an error or a stop, so that one asks here first."""
+        while not (outcome := siblings.read("leaving")):
             time.sleep(WATCH_INTERVAL)
         self.has_ended_for_peer = not self._ending.locked() and bool(self._adapters)
-        self.end("failed")
+        self.end(outcome)
 
 
 session = per_run(Session)
 _stand_ins = per_run(set[str])
+_has_waited = per_run(threading.Event)
 
 
 def note_stand_in(package: str) -> None:
@@ -111,16 +118,30 @@ def note_stand_in(package: str) -> None:
 
 
 def before_failure() -> None:
-    """Have the chief's runs closed as failed. Another attempt opens them again."""
-    if not run.reporter.is_worker:
+    _have_runs_closed("failed")
+
+
+def _before_last_word(word: reports.Report) -> None:
+    if word["type"] in ("error", "stopped"):
+        _have_runs_closed("failed" if word["type"] == "error" else "stopped")
+
+
+Reporter.before_last_word.append(_before_last_word)
+
+
+def _have_runs_closed(outcome: Outcome) -> None:
+    """The chief's. Another attempt opens them again."""
+    if not run.reporter.is_worker or _has_waited().is_set():
         return
     if run.is_chief:
-        session().end("failed")
-    elif siblings.read("open"):
-        siblings.post("failing")
+        session().end(outcome)
+        return
+    if siblings.read("open"):
+        siblings.post("leaving", outcome)
         siblings.wait_until(lambda: siblings.read("closed"), END_TIME)
     elif _stand_ins() and not run.is_verifying and not siblings.is_beside_chief():
         time.sleep(REMOTE_GRACE)
+    _has_waited().set()
 
 
 def advice_on(error: BaseException) -> str:
