@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 import os
 import sys
@@ -26,9 +27,9 @@ def unpatched() -> Iterator[None]:
         for package in ("python", "tensorflow"):
             for owner, names in (patch.resolve() for patch in for_files.PATCHES[package]):
                 for name in names:
-                    if original := getattr(patched := getattr(owner, name), "__wrapped__", None):
-                        undo.callback(setattr, owner, name, patched)
-                        setattr(owner, name, original)
+                    undo.callback(setattr, owner, name, patched := getattr(owner, name))
+                    setattr(owner, name, inspect.unwrap(patched))
+        assert inspect.isbuiltin(open)
         yield
 
 

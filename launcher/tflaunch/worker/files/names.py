@@ -33,6 +33,8 @@ def without_clock(path: str, like: str | None = None) -> str:
 
     Another worker's or attempt's path gets the signs where this worker's, `like`, has them.
     """
+    if not CLOCK.search(path):
+        return path
     are_now = iter([_is_now(match[0]) for match in CLOCK.finditer(like or path)])
     return CLOCK.sub(lambda match: "#" if next(are_now, False) else match[0], path)
 

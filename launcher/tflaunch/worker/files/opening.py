@@ -139,6 +139,8 @@ def carry_over(path: str, other: str) -> None:
 
 
 def open_descriptor(original: Any, path: Any, flags: int, *args: Any, **kwargs: Any) -> int:
+    if inside.get():
+        return int(original(path, flags, *args, **kwargs))
     call = Call("path flags mode", original, (path, flags, *args), kwargs)
     is_plain = kwargs.get("dir_fd") is None and not flags & getattr(os, "O_DIRECTORY", 0)
     if not flags & (os.O_ACCMODE | os.O_CREAT) or not is_plain or not names.local_path(path):
