@@ -88,9 +88,7 @@ class Summary:
     resumed_from: int | None = None
     notices: list[str] = field(default_factory=list)
     files: list[str] = field(default_factory=list)  # what Keras wrote for the script
-    trackers: dict[str, str] = field(
-        default_factory=dict
-    )  # the ids of its runs in experiment trackers, and notes on them
+    trackers: dict[str, str] = field(default_factory=dict)  # the ids of its tracker runs, and notes on them
     sharing: list[reports.Shared] = field(default_factory=list)
     plans: dict[str, dict[str, Any]] = field(default_factory=dict)  # see `WorkerSettings`, as for the next
     void_fits: list[int] = field(default_factory=list)

@@ -30,9 +30,8 @@ _MISSING = re.compile(
     "(?i)no such file|not ?found|not find|not exist|no module|no files|(cannot|unable to) (open|read)"
 )
 
-Received = (
-    messages.News | messages.HostReady | messages.Answer | reports.BoardLine
-)  # what a connection does not handle itself
+# What a connection does not handle itself.
+Received = messages.News | messages.HostReady | messages.Answer | reports.BoardLine
 
 
 @dataclass

@@ -40,11 +40,13 @@ def settle(fit: int, callbacks: list[Any], saved: list[str] | None) -> list[str]
         if alike and name not in alike:
             moves.append((writer, Path(run.located(name)), Path(run.located(alike[0]))))
     # The lowest rank on a disk goes first, since it holds the open files.
-    for is_lowest in (True, False):
-        for move in moves if is_lowest == (run.rank == min(run.settings.sharers, default=run.rank)) else ():
-            _redirect(*move)
-        if is_lowest and first:
-            collectives.share(None)
+    early, late = (moves, []) if run.is_first_in_folder else ([], moves)
+    for move in early:
+        _redirect(*move)
+    if first:
+        collectives.share(None)
+    for move in late:
+        _redirect(*move)
     return [run.portable(os.path.realpath(getattr(*writer))) for writer in writers]
 
 

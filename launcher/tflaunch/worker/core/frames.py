@@ -12,13 +12,13 @@ from typing import Any
 
 FRAMEWORKS = ("tensorflow", "keras", "tf_keras")
 PACKAGE = f"{Path(os.path.abspath(__file__)).parents[2]}{os.sep}"
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 
 @functools.cache
 def is_user_file(path: str) -> bool:
     installed = f"{os.sep}site-packages{os.sep}" in path or f"{os.sep}dist-packages{os.sep}" in path
-    return not (installed or path.startswith(("<", PACKAGE, _STANDARD_LIBRARY)))
+    return not (installed or path.startswith(("<", PACKAGE, STANDARD_LIBRARY)))
 
 
 def is_from_keras(value: object) -> bool:

@@ -37,6 +37,11 @@ class Run:
         return self.rank == 0
 
     @property
+    def is_first_in_folder(self) -> bool:
+        """Whether this is the lowest of the ranks that share its run folder."""
+        return self.rank == min(self.settings.sharers, default=self.rank)
+
+    @property
     def is_verifying(self) -> bool:
         """Whether this is one of the trials of `tflaunch verify`."""
         return bool(self.settings.training.probe)

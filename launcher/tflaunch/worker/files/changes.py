@@ -12,11 +12,11 @@ from tflaunch.worker.files.history import history
 from tflaunch.worker.files.lockstep import Change
 
 
-def _change(kind: str, call: Call, *parameters: str, detail: str = "") -> Change | None:
+def _change(kind: str, call: Call, *parameters: str) -> Change | None:
     """Also points the call at the first name of a path that has several."""
     if any(value is not None for name, value in call.kwargs.items() if name.endswith("dir_fd")):
         return None
-    change = lockstep.begin(kind, *map(call.get, parameters), detail=detail)
+    change = lockstep.begin(kind, *map(call.get, parameters))
     for name, path in zip(parameters, change.paths if change else (), strict=False):
         call.redirect(name, path)
     return change

@@ -44,7 +44,7 @@ class History:
         self._noted: dict[tuple[str, bool], tuple[int, int]] = {}  # the next step at which to note a write, and the gap
 
     def begin(self) -> None:
-        if run.rank == min(run.settings.sharers, default=run.rank):
+        if run.is_first_in_folder:
             board().on_note = lambda note: append_record(self._file, note)
             if self._is_fresh and [run.attempt, "fresh"] not in read_records(self._file):
                 append_record(self._file, [run.attempt, "fresh"])
@@ -63,8 +63,10 @@ class History:
 
     def _has_mark(self, kind: str, path: str) -> bool:
         """The first release left a file for each such change."""
+        if run.attempt == 0:
+            return False
         name = repr(("mkdir" if kind == "made" else "remove", path)).encode(errors="replace")
-        return run.attempt > 0 and (run.paths.internal / "done" / hashlib.sha256(name).hexdigest()[:32]).exists()
+        return (run.paths.internal / "done" / hashlib.sha256(name).hexdigest()[:32]).exists()
 
     def has_made(self, path: str) -> bool:
         """In this attempt, on any worker."""

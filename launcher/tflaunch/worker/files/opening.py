@@ -62,9 +62,9 @@ def _begin(kind: str, file: Any, *, is_new: bool) -> lockstep.Change | None:
     return lockstep.begin(kind, file)
 
 
-def _open_instead(path: str, _: Any, flags: int, mode: int = 0o666) -> int:
+def _open_instead(path: str, _: Any, flags: int) -> int:
     with inside.set(True):
-        return os.open(path, flags & ~os.O_EXCL | (os.O_CREAT if flags & os.O_ACCMODE else 0), mode)
+        return os.open(path, flags & ~os.O_EXCL | (os.O_CREAT if flags & os.O_ACCMODE else 0), 0o666)
 
 
 def _following(opened: Any, handle: Handle) -> Any:

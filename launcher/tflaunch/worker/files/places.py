@@ -3,14 +3,13 @@
 import dis
 import os
 import sys
-import sysconfig
 import threading
 import time
 from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from tflaunch.worker.core.frames import PACKAGE, is_user_file
+from tflaunch.worker.core.frames import PACKAGE, STANDARD_LIBRARY, is_user_file
 
 # For each call, outermost first: its function, its line, its instruction, and the first one that can follow that.
 Place = list[tuple[str, int, int, int]]
@@ -18,7 +17,6 @@ Place = list[tuple[str, int, int, int]]
 STALL = 1.0  # seconds
 IDLE = 0.05  # of a core
 
-_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _PATCH = os.path.join(PACKAGE, "worker", "patches", "registry", "patch.py")
 FILES = os.path.join(PACKAGE, "worker", "files", "")
 # These see to it themselves that one worker writes: trackers through their adapters, and tf-keras by its strategy.
@@ -36,7 +34,7 @@ def _package(frame: FrameType) -> str:
 
 
 def _is_pythons(file: str) -> bool:
-    return file.startswith((_LIBRARY, "<frozen")) and "-packages" not in file
+    return file.startswith((STANDARD_LIBRARY, "<frozen")) and "-packages" not in file
 
 
 def asker() -> str:

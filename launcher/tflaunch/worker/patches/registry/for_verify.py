@@ -1,7 +1,6 @@
 """The patches that only the trials of `verify` get, by package. They lie beneath all others."""
 
 import glob
-import io
 import os
 import sys
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from typing import Any
 
 from tflaunch.worker.core.runtime import run
 from tflaunch.worker.files import view_libraries, view_os, view_tensorflow
+from tflaunch.worker.files.call import by_name
 from tflaunch.worker.files.view_tensorflow import gfile, op, to_file, to_folder, to_prefix, to_read
 from tflaunch.worker.patches.registry.patch import Patch
 
@@ -46,7 +46,7 @@ def _if_built(module: str) -> Callable[[], bool]:
 
 
 def _current(name: str) -> Any:
-    return staticmethod(lambda *args, **kwargs: getattr(io if name == "open" else os, name)(*args, **kwargs))
+    return staticmethod(partial(by_name, name))
 
 
 # The standard library is patched at once, since hooks on imports need wrapt. Modules that keep references come first,
