@@ -43,7 +43,7 @@ PLAIN = """
     see(insert("rows.db", TEXT))
     see(os.path.exists(P), os.path.isdir(Q))
     see(sorted(os.listdir(P)))
-    see(sorted(glob.glob("**", recursive=True)))
+    open(own := f"own.{os.getpid()}", "w").write(TEXT); os.remove(own)
     see(len(open(P, "rb").read()))
 """
 OF_LIBRARIES = """
@@ -75,14 +75,27 @@ HEAD = """
     def see(*values):
         SEEN.append([sys._getframe(1).f_lineno, *values])
 
-    @contextmanager
-    def step(number):
+    def dawdle():
         if RANK and delays.random() < 0.15:
             time.sleep(delays.random() * 0.04)
+
+    def in_a_change(event, _):
+        if event in ("os.remove", "os.rename", "os.mkdir", "os.rmdir"):
+            dawdle()
+
+    sys.addaudithook(in_a_change)
+
+    def size(path):
+        return os.path.getsize(path) if os.path.isfile(path) and not path.endswith("checkpoint") else None
+
+    @contextmanager
+    def step(number):
+        dawdle()
         try:
             yield
         except Exception as error:
             see(number, type(error).__name__)
+        see(number, {path: size(path) for path in glob.glob("**", recursive=True)})
 
     def next_free(path):
         for number in range(100):
@@ -101,7 +114,6 @@ HEAD = """
             os.remove(temporary)
             raise
         see(open(path).read())
-        os.mkdir("fence"); os.rmdir("fence")
 
     def log(path, text):
         with closing(logging.FileHandler(path)) as handler:

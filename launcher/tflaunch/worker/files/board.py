@@ -11,7 +11,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
@@ -33,8 +33,8 @@ class Arrival:
     key: str  # the same for the workers that have come to the same change
     line: str
     turn: str  # the same for those that have come to the same line equally often, whatever their paths
-    path: str
-    disk: str
+    paths: list[str]
+    disk: str  # of the last path
     pid: int
     place: Any
     order: list[Any]  # of workers that wait at different changes, the lowest goes first
@@ -60,6 +60,7 @@ class Claim:
     turn: str | None  # None outside the main thread
     outcome: str | None = None
     is_closed: bool = False
+    tidied: set[int] = field(default_factory=set)  # the workers that have since cleared away paths of their own
 
 
 class Board:
@@ -161,6 +162,8 @@ class Board:
                 self.claims[key].outcome = outcome
             case "closed", key if key in self.claims:
                 self.claims[key].is_closed = True
+            case "tidied", key if key in self.claims:
+                self.claims[key].tidied.add(rank)
             case "count", change if rank == run.rank:
                 self.counts[change] += 1
             case "stamp", key, text:

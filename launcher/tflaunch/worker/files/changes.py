@@ -78,17 +78,18 @@ def move(signature: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
     def perform() -> Any:
         is_there = os.path.lexists(source)
         if (history().has_moved(source, target) or history().holds_skipped_work(source)) if is_there else is_repeat:
-            return source, call.get("dst") if goes_inside else None
+            return call.get("dst") if goes_inside else None
         result = call()
         with suppress(OSError):
             history().note_move(source, target)
         handles.note_written(change)
-        return source, result
+        return result
 
-    moved, result = lockstep.once(change, perform)
-    if moved != source:
-        with lockstep.inside.set(True), suppress(OSError):
+    def drop_source() -> None:
+        with suppress(OSError):
             shutil.rmtree(source) if os.path.isdir(source) and not os.path.islink(source) else os.unlink(source)
+
+    result = lockstep.once(change, perform, tidy=drop_source)
     handles.let_go(source)
     handles.let_go(target)
     return result

@@ -2,7 +2,8 @@
 
 The lowest rank makes the change, and the others get its result or its error. So no worker ever looks at a disk that
 is ahead of its own script or behind it, and reading needs no help. A change that the others do not come to is the
-worker's own, and it makes that alone. Threads and child processes have no order, so there the first to come makes it.
+worker's own, and it makes that alone. If all have one at the same line, as with a temporary name, none goes on before
+all are made. Threads and child processes have no order, so there the first to come makes the change.
 """
 
 import base64
@@ -35,6 +36,7 @@ class Change:
     detail: str = ""
     site: str = field(default_factory=call_site)
     key: str = ""
+    turn: str = ""
     is_mine: bool = True  # whether this worker is the one that has made it
     is_ordered: bool = field(
         default_factory=lambda: run.reporter.is_worker and threading.current_thread() is threading.main_thread()
@@ -83,26 +85,66 @@ def _no_files() -> tuple[str, ...]:
     return (*devices, f"{run.paths.internal}{os.sep}")
 
 
-def once(change: Change, perform: Callable[[], Any], *, overrule: Callable[[Claim], bool] = lambda claim: False) -> Any:
-    """What `perform` gives or raises on the one worker that calls it, unless this one finds it must `overrule` that."""
+def once(
+    change: Change,
+    perform: Callable[[], Any],
+    *,
+    overrule: Callable[[Claim], bool] = lambda claim: False,
+    tidy: Callable[[], None] = lambda: None,
+) -> Any:
+    """What `perform` gives or raises on the one worker that calls it, unless this one finds it must `overrule` that.
+
+    `tidy` is called if another worker has succeeded with other paths than this one's.
+    """
     with inside.set(True):
         if not (board().is_needed if change.is_ordered else board().peers):
             return perform()
         claim = _gather(change) if change.is_ordered else _claim_at_once(change)
-        if claim.rank == run.rank and (claim.outcome is None or not change.is_ordered):
-            return _hand_over(change, perform)
-        board().missed.pop(change.key, None)
-        with run.progress.waiting("turn") if change.is_ordered else nullcontext():
-            next(_ for _ in looks() if claim.outcome is not None)
-        aliases.link_up()
-        _refresh(change.paths)
-        if claim.outcome == _UNKNOWN or overrule(claim):
-            return perform()
-        change.is_mine = False
-        value, error = pickle.loads(base64.b64decode(str(claim.outcome)))
-    if error:
-        raise error
-    return value
+        try:
+            if claim.rank == run.rank and (claim.outcome is None or not change.is_ordered):
+                return _hand_over(change, perform)
+            _wait_for_outcome(change, claim)
+            if claim.outcome == _UNKNOWN or overrule(claim):
+                return perform()
+            change.is_mine = False
+            value, error = pickle.loads(base64.b64decode(str(claim.outcome)))
+            if error:
+                raise error
+            if claim.paths != change.paths:
+                tidy()
+            return value
+        finally:
+            if change.is_ordered and claim.outcome is not None:
+                _leave_together(change, claim)
+
+
+def _wait_for_outcome(change: Change, claim: Claim) -> None:
+    board().missed.pop(change.key, None)
+    with run.progress.waiting("turn") if change.is_ordered else nullcontext():
+        next(_ for _ in looks() if claim.outcome is not None)
+    aliases.link_up()
+    _refresh(change.paths)
+
+
+def _leave_together(change: Change, claim: Claim) -> None:
+    """Wait for what the others change at this turn. Unless all have come, one of them may be waiting for this one."""
+    if claim.paths != change.paths:
+        board().post("tidied", change.key)
+    came = board().turns.get(change.turn, {})
+    if len(came) <= len(board().peers) or all(_is_through(rank, came[rank]) for rank in board().peers):
+        return
+    wait = Wait()
+    with run.progress.waiting("turn"):
+        for _ in wait.looks():
+            if all(_is_through(rank, came[rank]) or wait.is_over(rank) for rank in board().peers):
+                return
+
+
+def _is_through(rank: int, theirs: Arrival) -> bool:
+    if rank in board().ended or board().arrivals[rank].turn != theirs.turn:
+        return True
+    claim = board().claims.get(theirs.key)
+    return bool(claim and claim.outcome is not None and (claim.paths == theirs.paths or rank in claim.tidied))
 
 
 def _refresh(paths: list[str]) -> None:
@@ -162,7 +204,7 @@ def _count(what: str) -> str:
 def _gather(change: Change) -> Claim:
     """Wait until a worker has claimed the change, or claim it once nobody else is still on the way to it."""
     memory, wait, line = _memory(), Wait(), _digest(change.kind, change.site)
-    turn = _count(line)
+    turn = change.turn = _count(line)
     # Of two that wait for each other, the likelier to be alone goes first: by its past, and else by the script's order.
     order = [line in board().lines, memory.counts[line], [offset for _, _, offset, _ in wait.place], run.rank]
 
@@ -170,8 +212,8 @@ def _gather(change: Change) -> Claim:
         change.key = _count(_identity(change))
         while run.rank in getattr(board().claims.get(change.key), "gone", ()):  # another's own, at an earlier time
             change.key = _count(_identity(change))
-        path = change.paths[-1]
-        arrival = Arrival(change.key, line, turn, path, disks.disk_of(path), os.getpid(), wait.place, order)
+        disk = disks.disk_of(change.paths[-1])
+        arrival = Arrival(change.key, line, turn, change.paths.copy(), disk, os.getpid(), wait.place, order)
         board().post("at", vars(arrival))
         return arrival
 
@@ -180,7 +222,7 @@ def _gather(change: Change) -> Claim:
     def settle() -> Claim | None:
         nonlocal mine
         if first := _named_earlier(mine):
-            aliases.adopt(mine.path, first)
+            aliases.adopt(mine.paths[-1], first)
             change.paths[-1] = first
             mine = arrive()
         if change.key not in board().claims:
@@ -207,11 +249,12 @@ def _gather(change: Change) -> Claim:
 def _named_earlier(mine: Arrival) -> str | None:
     """The path that a lower rank has for the same change, if only the clock has made this one differ."""
     for rank, theirs in sorted(board().turns.get(mine.turn, {}).copy().items()):
-        if rank == run.rank or theirs.path == mine.path:
+        own, first = mine.paths[-1], theirs.paths[-1]
+        if rank == run.rank or first == own:
             return None
         workers = [(run.rank, rank), (mine.pid, theirs.pid)]
-        if theirs.disk == mine.disk and names.differ_by_the_clock(mine.path, theirs.path, workers):
-            return theirs.path if aliases.is_free(mine.path, theirs.path) else None
+        if theirs.disk == mine.disk and names.differ_by_the_clock(own, first, workers):
+            return first if aliases.is_free(own, first) else None
     return None
 
 
