@@ -36,7 +36,9 @@ PLAIN = """
     os.path.isfile(P) and shutil.move(P, Q)
     shutil.copytree("d/e", "f/" + str(len(TEXT) % 3))
     see(next_free(P))
-    safely(P, TEXT)
+    safely(P, open(f"new.{os.getpid()}", "w"), TEXT)
+    safely(P, tempfile.NamedTemporaryFile("w", dir=".", delete=False), TEXT)
+    with tempfile.TemporaryDirectory(dir=".") as own: Path(own, "a").write_text(TEXT); shutil.copy(f"{own}/a", P)
     log(P, TEXT)
     with open(P, "wb") as f: pickle.dump(TEXT, f)
     with gzip.GzipFile(P, "wb", mtime=0) as f: f.write(TEXT.encode())
@@ -65,7 +67,7 @@ OF_LIBRARIES = """
 """
 
 HEAD = """
-    import glob, gzip, json, logging, os, pickle, random, shutil, sqlite3, sys, time
+    import glob, gzip, json, logging, os, pickle, random, shutil, sqlite3, sys, tempfile, time
     from contextlib import closing, contextmanager
     from pathlib import Path
 
@@ -95,6 +97,7 @@ HEAD = """
             yield
         except Exception as error:
             see(number, type(error).__name__)
+        dawdle()
         see(number, {path: size(path) for path in glob.glob("**", recursive=True)})
 
     def next_free(path):
@@ -105,13 +108,13 @@ HEAD = """
             except FileExistsError:
                 pass
 
-    def safely(path, text):
-        with open(temporary := f"new.{os.getpid()}", "w") as file:
-            file.write(text)
+    def safely(path, temporary, text):
+        with temporary:
+            temporary.write(text)
         try:
-            os.replace(temporary, path)
+            os.replace(temporary.name, path)
         except OSError:
-            os.remove(temporary)
+            os.remove(temporary.name)
             raise
         see(open(path).read())
 

@@ -10,6 +10,7 @@ import base64
 import hashlib
 import os
 import pickle
+import tempfile
 import threading
 from collections import Counter
 from collections.abc import Callable
@@ -59,9 +60,10 @@ def begin(kind: str, *given: Any, detail: str = "") -> Change | None:
     if inside.get() or None in (paths := list(map(names.local_path, given))):
         return None
     asker, last = places.asker(), str(paths[-1])
-    if asker == "tempfile" and kind in ("make", "create"):
+    if is_drawn := asker.through_tempfile and kind in ("make", "create") and not os.path.lexists(last):
         _memory().temporary.add(last)
-    if asker != "script" or is_private(last) or run.rank in board().ended:
+    is_seen = (is_drawn or kind == "remove") and _lies_among_the_users(last)
+    if not asker.is_script or (is_private(last) and not is_seen) or run.rank in board().ended:
         return None
     change = Change(kind, [aliases.followed(str(path)) for path in paths], detail)
     if kind not in ("remove", "move") and change.is_ordered:
@@ -77,6 +79,12 @@ def is_private(path: str) -> bool:
         if path == (path := os.path.dirname(path)):
             return False
     return True
+
+
+def _lies_among_the_users(path: str) -> bool:
+    """Whether the others would see a temporary name come and go, if they listed a folder of the script's."""
+    folder, system = os.path.dirname(path), (tempfile.tempdir, os.environ.get("TMPDIR"), "/tmp", "/dev/shm")
+    return path in _memory().temporary and not is_private(folder) and folder not in map(names.local_path, system)
 
 
 @per_run

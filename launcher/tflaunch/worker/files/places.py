@@ -37,23 +37,27 @@ def _is_pythons(file: str) -> bool:
     return file.startswith((STANDARD_LIBRARY, "<frozen")) and "-packages" not in file
 
 
-def asker() -> str:
-    """Who has called the patched function: "script", also through most libraries, or else the package's name."""
+class Asker(NamedTuple):
+    is_script: bool  # also through most libraries
+    through_tempfile: bool
+
+
+def asker() -> Asker:
+    """Who has called the patched function."""
     frames = _frames(sys._getframe(1))
     first = next((frame for frame in frames if frame.f_code.co_filename == _PATCH), None)
-    is_direct = True
+    is_direct, through_tempfile = True, False
     for frame in frames:
         file, package = frame.f_code.co_filename, _package(frame)
         if file == _PATCH or file.startswith(FILES) or _passes_on(frame, first):
             continue
-        if is_direct and package in ("tempfile", "tflaunch"):
-            return package
-        if package in _OWN_WAY:
-            return package
+        through_tempfile |= is_direct and package == "tempfile"
+        if package in _OWN_WAY or (is_direct and package == "tflaunch"):
+            return Asker(False, through_tempfile)
         if package in ("keras", "tflaunch") or is_user_file(file):
             break
         is_direct = is_direct and _is_pythons(file)
-    return "script"
+    return Asker(True, through_tempfile)
 
 
 def _passes_on(frame: FrameType, inner: FrameType | None) -> bool:

@@ -32,7 +32,7 @@ def format_time(original: Any, form: str, *moment: Any) -> str:
         return text
     if other:
         return other
-    if run.progress.expects_a_step() or not run.reporter.is_worker or places.asker() != "script":
+    if run.progress.expects_a_step() or not run.reporter.is_worker or not places.asker().is_script:
         return text
     if not (lines := call_site()):
         return text
