@@ -63,7 +63,7 @@ OF_LIBRARIES = """
     tf.io.write_file(P, TEXT); see(tf.io.read_file(P).numpy().decode())
     with tf.io.TFRecordWriter(P) as f: f.write(TEXT.encode())
     see(manager().save(), manager().checkpoints)
-    see([int(n) for n in tf.data.Dataset.range(3).cache(os.path.abspath("cache"))])
+    see([int(n) for n in tf.data.Dataset.range(3).map(chief_is_late).cache(os.path.abspath("cache"))])
 """
 
 HEAD = """
@@ -133,6 +133,11 @@ FOR_LIBRARIES = """
 
     def manager():
         return tf.train.CheckpointManager(tf.train.Checkpoint(v=tf.Variable(1.0)), "saved", max_to_keep=2)
+
+    @tf.numpy_function(Tout=tf.int64)
+    def chief_is_late(number):
+        time.sleep(0.05 if RANK == "0" else 0)
+        return number
 
     def fit(during):
         model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])

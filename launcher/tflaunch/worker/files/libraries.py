@@ -1,26 +1,20 @@
 """The libraries that open files without Python's `open`: SQLite, HDF5, NumPy's maps and TensorFlow."""
 
-import glob
 import os
 import sys
-import tempfile
 import weakref
-from contextlib import suppress
 from typing import Any
 from urllib.parse import quote, unquote
 
 from tflaunch.worker.core.runtime import per_run, run
 from tflaunch.worker.files import handles, lockstep, names
-from tflaunch.worker.files.board import board
 from tflaunch.worker.files.call import Call
 from tflaunch.worker.files.handles import Handle
-from tflaunch.worker.files.history import history
 
 GUARD = 'if os.environ.get("TFLAUNCH_RANK", "0") == "0":'
 
 _HDF5_KINDS = {"w": "create", "w-": "create", "x": "create", "a": "update", "r+": "update"}
 _closers = per_run(dict[int, Any])  # by the id of an open file
-_caches = per_run(dict[str, str])
 
 
 def _follow(file: Any, handle: Handle) -> None:
@@ -111,34 +105,6 @@ def save_dataset(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Every worker must go through the data, or its next pass would be shuffled in another way."""
     call = Call("self path", original, args, kwargs)
     return handles.beside(call.get("path"), lambda path: call(path=path))
-
-
-def cache(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """For `Dataset.cache`. One worker fills the file, and until it is whole each other fills one of its own."""
-    call = Call("self filename", original, args, kwargs)
-    if not (change := lockstep.begin("create", call.get("filename"))):
-        return call()
-    path = change.paths[-1]
-
-    def clear_up() -> bool:
-        is_whole = os.path.exists(f"{path}.index")
-        if not is_whole and path not in _caches():
-            for left in glob.glob(f"{glob.escape(path)}_[0-9]*.*") if history().began_cache(path) else ():
-                if left.endswith((".lockfile", ".index")) or ".data-" in left or ".tempstate" in left:
-                    with suppress(OSError):
-                        os.unlink(left)
-            history().note("cache", path)
-        return is_whole
-
-    is_whole = lockstep.once(change, clear_up)
-    # A host that is not known to share a disk with the chief's may yet share a path outside its copy of the project.
-    may_be_the_chiefs = 0 not in (run.rank, *board().peers) and run.portable(os.path.realpath(path)).startswith("/")
-    if is_whole or (change.is_mine and not may_be_the_chiefs):
-        _caches().setdefault(path, path)
-        return call()
-    if path not in _caches():
-        _caches()[path] = os.path.join(tempfile.mkdtemp(dir=run.scratch), "cache")
-    return call(filename=_caches()[path])
 
 
 def connect(original: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -5,10 +5,11 @@ import sys
 from functools import partial
 from typing import Any
 
-from tflaunch.worker.files import call, changes, libraries, looks, opening, stamps
+from tflaunch.worker.files import caches, call, changes, libraries, looks, opening, stamps
 from tflaunch.worker.patches.registry.patch import Patch
 
 _GFILE = "tensorflow.python.lib.io._pywrap_file_io"  # all of `tf.io.gfile` ends here
+_ITERATOR = "tensorflow.python.data.ops.iterator_ops:OwnedIterator"
 _SHAPES = {"make": changes.make, "remove": changes.remove, "move": changes.move, "write": changes.write}
 
 _opened = partial(Patch, why="every worker would write the file")
@@ -93,7 +94,8 @@ PATCHES: dict[str, list[Patch]] = {
         _opened("tensorflow:io.TFRecordWriter.__init__", libraries.open_records),
         _opened("tensorflow:io.TFRecordWriter.close,__exit__", libraries.close),
         _opened("tensorflow.python.checkpoint.checkpoint:TrackableSaver.save", libraries.write_checkpoint),
-        Patch("tensorflow:data.Dataset.cache", libraries.cache, why="its lock file lets one worker in, and only once"),
+        Patch("tensorflow:data.Dataset.cache", caches.cache, why="its lock file lets one worker in, and only once"),
+        Patch(f"{_ITERATOR}.__next__", caches.next_element, why="one worker's cache is whole before another's"),
         Patch("logging:Logger.handle", _filter, why="the strategy's own lines would land in the script's log"),
     ],
     "keras": [_once("write", "keras.src.utils.file_utils:urlretrieve", "url filename")],  # for `get_file`
