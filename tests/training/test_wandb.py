@@ -50,8 +50,9 @@ CALLBACK = """
 def test_the_callback_and_own_calls_give_one_folder_with_each_row_once(lab):
     script = lab.script(CALLBACK, top=FAULTS)
     plain = plain_run(lab, script)
-    lab.run("up", "-n", 2, "--checkpoint-every", "7steps", script, env={"FAULTS": "kill:0:1:step-13", "SAVED": "7"})
-    assert [event["step"] for event in lab.events("resumed")] == [7]
+    faults = {"FAULTS": "kill:0:1:step-13 raise:1:0:step-12", "SAVED": "7"}  # the error closes a row that is open
+    lab.run("up", "-n", 2, "--checkpoint-every", "7steps", script, env=faults)
+    assert [event["step"] for event in lab.events("resumed")] == [7, 7]
     (ours,) = wandb_runs(lab.project)
     assert_alike([ours], wandb_runs(plain))
     assert ours["exit"] == 0 and [row["epoch/epoch"] for row in ours["rows"] if "epoch/epoch" in row] == [0, 1, 2, 3]

@@ -39,21 +39,29 @@ class Repeats:
         self._floors.update(marks)
         self._marks.update(marks)
         for metric in marks:
-            self._pools.pop(metric, None)
+            self.rewind(metric)
+
+    def rewind(self, metric: str) -> None:
+        """Expect again all that the tracker has of it from after the checkpoint."""
+        self._pools.pop(metric, None)
 
     def is_repeat(self, metric: str, new: Entry, earlier: Callable[[], Iterable[Entry]]) -> bool:
-        """Account for a report. `earlier` is asked once, for what the tracker holds of this metric."""
+        """Account for a report."""
+        old = self.match(metric, new, earlier)
+        self.move(metric, (old or new).time)
+        return old is not None
+
+    def match(self, metric: str, new: Entry, earlier: Callable[[], Iterable[Entry]]) -> Entry | None:
+        """Use up the entry that a report repeats. `earlier` is asked once, for what the tracker holds of this metric."""
         if metric not in self._earlier:
             self._earlier[metric] = sorted(earlier(), key=lambda entry: (entry.time, entry.step or 0))
         if metric not in self._pools:
             floor = self._floors.get(metric, -math.inf)
             self._pools[metric] = _Pool(entry for entry in self._earlier[metric] if entry.time > floor)
-        old = self._pools[metric].take(new.step, lambda entry: entry.time >= self._since or _agree(entry, new))
-        self._marks[metric] = (old or new).time
-        return old is not None
+        return self._pools[metric].take(new.step, lambda entry: entry.time >= self._since or _agree(entry, new))
 
     def move(self, metric: str, time: float) -> None:
-        """The tracker keeps the metric's last value under a later time."""
+        """Note the time under which the tracker keeps the metric's last value."""
         self._marks[metric] = time
 
 

@@ -6,6 +6,7 @@ W&B gathers reports in an open row, which it writes when a report commits it or 
 import base64
 import json
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 from wandb.proto.wandb_internal_pb2 import PartialHistoryRequest
@@ -18,73 +19,93 @@ W_AND_BS_OWN = (TIME, "_step", "_runtime")
 Request = Any
 
 
+@dataclass
+class Row:
+    """What the script has reported since it last closed a row."""
+
+    step: int | None = None
+    time: float = 0.0
+    items: dict[str, list[Any]] = field(default_factory=dict)  # the newest of each key
+    repeats: dict[str, Entry] = field(default_factory=dict)  # what an earlier attempt has recorded for a key
+
+
 class History:
     def __init__(self, name: str, repeats: Repeats, publish: Callable[[Request], None]) -> None:
         self._name, self._repeats, self._publish = name, repeats, publish
         self._earlier: dict[str, list[Entry]] = {}
-        self._last_step = -1  # of the earlier rows
-        self._is_last_row_open = False
-        self._open_step: int | None = None
-        self._open_row: dict[str, Request] = {}  # the newest report of each key in it
+        self._reopened: int | None = None  # the step of an earlier row that is open again, for the script to complete
+        self._row = Row()
 
     def carry(self, row: Any, *, is_missing: bool, stays_open: bool) -> None:
         """Take note of a row of an earlier attempt, and publish it if the run lacks it. They must come in order."""
-        self._last_step, time = row.step.num, _time(row.item)
+        time = _time(row.item)
         for key, value in _values(row.item).items():
             self._earlier.setdefault(key, []).append(Entry(time, row.step.num, value))
         if is_missing:
             request = PartialHistoryRequest(item=[item for item in row.item if _key(item) != "_step"])
             request.step.num, request.action.flush = row.step.num, not stays_open
             self._publish(request)
-            self._is_last_row_open = stays_open
+            self._reopened = row.step.num if stays_open else None
 
     def report(self, request: Request) -> None:
         step = request.step.num if request.HasField("step") else None
-        commits = request.action.flush if request.HasField("action") else step is None
-        time, values = _time(request.item), _values(request.item)
-        repeated = {key for key, value in values.items() if self._is_repeat(key, Entry(time, step, value))}
-        if step is not None and step != self._open_step:
-            self._open_step, self._open_row = step, {}
-        if not repeated or len(repeated) < len(values):
-            self._send(rest := _without(request, repeated))
-            self._open_row.update(dict.fromkeys(values.keys() - repeated, rest))
-            for key in self._open_row:  # a row has the time of its last report
-                self._repeats.move(f"{self._name}/{key}", time)
-        if commits:
-            self._open_step, self._open_row = None, {}
+        if step is not None and step != self._row.step:
+            self._close_row()
+            self._row.step = step
+        row = self._row
+        row.time = _time(request.item)
+        for key, value in _values(request.item).items():
+            if key not in row.items and (old := self._match(key, Entry(row.time, step, value))):
+                row.repeats[key] = old
+            row.items[key] = [item for item in request.item if _key(item) == key]
+        if not row.items or row.items.keys() - self._written():
+            self._send(_without(request, self._written()))
+        if request.action.flush if request.HasField("action") else step is None:
+            self._close_row()
 
-    def mark(self) -> list[str]:
-        """The reports in the open row, which a kill would lose."""
-        requests = {id(request): request for request in list(self._open_row.values())}.values()
-        in_order = sorted(requests, key=lambda request: _time(request.item))
-        return [base64.b64encode(request.SerializeToString()).decode() for request in in_order]
+    def mark(self) -> str:
+        """The open row as one report. The times that a checkpoint holds are those from before this row."""
+        if not self._row.items:
+            return ""
+        request = PartialHistoryRequest(item=[item for items in list(self._row.items.values()) for item in items])
+        request.item.add(key=TIME, value_json=json.dumps(self._row.time))
+        request.action.flush = False
+        if self._row.step is not None:
+            request.step.num = self._row.step
+        return base64.b64encode(request.SerializeToString()).decode()
 
-    def resume(self, mark: list[str]) -> None:
-        """Publish what was in the open row at the checkpoint, unless that row has been written since."""
-        for request in (PartialHistoryRequest.FromString(base64.b64decode(text)) for text in mark):
-            time, keys = _time(request.item), _values(request.item)
-            rows = {key: next((row for row in self._earlier.get(key, []) if row.time >= time), None) for key in keys}
-            written = {key: row for key, row in rows.items() if row}
-            if request.HasField("step"):
-                self._open_step = request.step.num
-            else:  # the row is later than this report, and would be taken for the next one
-                self._repeats.resume({f"{self._name}/{key}": row.time for key, row in written.items()})
-            if len(written) < len(keys):
-                self._send(_without(request, set(written)))
-            elif not self._is_last_row_open or any(row.step != self._last_step for row in written.values()):
-                continue
-            self._open_row.update(dict.fromkeys(keys, request))
+    def resume(self, mark: str) -> None:
+        """Report again what was in the open row at the checkpoint, in place of what is in it now."""
+        for key in self._row.items:
+            self._repeats.rewind(self._metric(key))
+        self._row = Row()
+        if mark:
+            self.report(PartialHistoryRequest.FromString(base64.b64decode(mark)))
 
-    def _is_repeat(self, key: str, entry: Entry) -> bool:
-        return self._repeats.is_repeat(f"{self._name}/{key}", entry, lambda: self._earlier.get(key, []))
+    def _metric(self, key: str) -> str:
+        return f"{self._name}/{key}"
+
+    def _match(self, key: str, entry: Entry) -> Entry | None:
+        return self._repeats.match(self._metric(key), entry, lambda: self._earlier.get(key, []))
+
+    def _written(self) -> set[str]:
+        """The keys of the script's row that W&B holds in a closed one."""
+        return {key for key, old in self._row.repeats.items() if old.step != self._reopened}
 
     def _send(self, request: Request) -> None:
-        if self._is_last_row_open and not self._open_row and not request.HasField("step"):
-            commit = PartialHistoryRequest()
-            commit.action.flush = True
-            self._publish(commit)
-        self._is_last_row_open = False
+        is_in_reopened = request.HasField("step") or self._row.repeats.keys() - self._written()
+        if self._reopened is not None and not is_in_reopened:
+            self._publish(PartialHistoryRequest(action={"flush": True}))
+            self._reopened = None
         self._publish(request)
+
+    def _close_row(self) -> None:
+        row, written = self._row, self._written()
+        for key in row.items:  # a row has the time of its last report
+            self._repeats.move(self._metric(key), row.repeats[key].time if key in written else row.time)
+        if row.items.keys() - written and (row.step is None or row.step >= (self._reopened or 0)):
+            self._reopened = None
+        self._row = Row()
 
 
 def _key(item: Any) -> str:

@@ -36,7 +36,7 @@ class Runs(Adapter):
     def __init__(self) -> None:
         self.plans: dict[str, Plan] = {}  # by id
         self.open: dict[str, Recording] = {}
-        self._marks: dict[str, list[str]] = {}  # of a checkpoint, for runs that have yet to begin
+        self._marks: dict[str, str] = {}  # of a checkpoint, for runs that have yet to begin
         session().enlist(self)
         session().note_launch()
         atexit.register(self._tidy)  # W&B's own hook comes first, and ends the runs that the script has left open
@@ -54,16 +54,16 @@ class Runs(Adapter):
         for recording in list(self.open.values()):
             recording.run.finish(exit_code=EXIT_CODES[outcome])
 
-    def mark(self) -> dict[str, list[str]]:
+    def mark(self) -> dict[str, str]:
         return {**self._marks, **{one.name: one.history.mark() for one in list(self.open.values())}}
 
-    def resume(self, mark: dict[str, list[str]] | None) -> None:
+    def resume(self, mark: dict[str, str] | None) -> None:
         self._marks = dict(mark or {})
         for recording in self.open.values():
             self.catch_up(recording)
 
     def catch_up(self, recording: Recording) -> None:
-        recording.history.resume(self._marks.pop(recording.name, []))
+        recording.history.resume(self._marks.pop(recording.name, ""))
 
 
 runs = per_run(Runs)
