@@ -107,11 +107,12 @@ def test_failures_at_other_moments_are_named_and_survived(lab, undisturbed):
 
 def test_restart_continues_a_mended_script(lab, undisturbed):
     source = (lab.project / lab.copy("trainer.py")).read_text()
-    lab.write(
-        "trainer.py",
-        source.replace("        reach(self.steps)", "        assert self.steps < 35 or RANK == '0', 'broken'"),
-    )
-    output = lab.run("up", "-n", 2, *EVERY, "trainer.py", code=1)
+    broken = "reach(self.steps); assert self.steps < 35 or RANK == '0', 'broken'"
+    lab.write("trainer.py", source.replace("reach(self.steps)", broken))
+    watcher = lab.start("up", "-n", 2, *EVERY, "trainer.py", "0:1:34:hold")
+    lab.wait_for("checkpoint", lambda event: event["step"] == 33)
+    lab.write("go", "")
+    output = lab.finish(watcher, code=1)
     assert output.count("Traceback") == 1 and "ollective" not in output
     assert failures(lab) == [(1, "exception")] * 3
     lab.assert_no_processes()
