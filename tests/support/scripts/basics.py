@@ -21,13 +21,22 @@ def save(*values):
 
 
 class KillAt(keras.callbacks.Callback):
-    """Ends rank 1 at the given step of each attempt, counted over all calls of fit."""
+    """Ends rank 1 at the given step of each attempt, counted over all calls of fit.
+
+    The chief first finishes a checkpoint that it is writing, so that the disk's speed does not decide which one stands.
+    """
 
     steps = 0
 
     def __init__(self, *plan):
         super().__init__()
         self.plan = plan
+
+    def on_train_batch_begin(self, batch, logs=None):
+        if "TFLAUNCH_RANK" in os.environ and self.plan[ATTEMPT : ATTEMPT + 1] == (self.steps + 1,):
+            from tflaunch.worker.checkpoint.saver import saver
+
+            saver().wait()
 
     def on_train_batch_end(self, batch, logs=None):
         self.steps += 1
