@@ -1,3 +1,4 @@
+import signal
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,11 @@ ORDER = ("test_soak.py", "test_exact.py", "clusters", "training", "process", "un
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="run only the tests that the default run leaves out")
+
+
+def pytest_configure():
+    """A shell starts a background command with SIGINT ignored, which the processes under test would inherit."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(config, items):
