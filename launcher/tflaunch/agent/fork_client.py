@@ -42,7 +42,7 @@ class ForkClient:
         env = worker_environment(host.env, config["seed"], config["raw"])
         with theirs:
             try:
-                self.process = processes.start(command, stdout=2, cwd=host.project, env=env, pass_fds=fds)
+                self.process = processes.start(command, stdout=2, cwd=host.folder, env=env, pass_fds=fds)
             finally:
                 os.close(their_fd)
         self._replies: Channel[ForkRequest] = Channel(poller, read_fd, os.dup(read_fd), hear, on_close)

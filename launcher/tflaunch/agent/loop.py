@@ -69,6 +69,7 @@ class Agent:
                 self.mirror.close()
                 if self.host.copy:
                     self.host.copy.unlock()
+                self.host.close_workspace()
 
     def _on_sigterm(self, *_: object) -> None:
         """A scheduler signals every process of a job, and then allows time for a checkpoint."""
@@ -162,7 +163,7 @@ class Agent:
             case "clear":
                 self.pool.clear(order["attempt"])
             case "collect":
-                self.tasks.append(self._flush(lambda: self.outbox.add(outputs.collect(self.host))))
+                self.tasks.append(self._collect())
             case "clean":
                 send(cleaning.clean(order))
             case "offer" | "want" | "blob" | "seal" | "taken":
@@ -181,6 +182,11 @@ class Agent:
     def _dial(self, order: DialOrder) -> Iterator[None]:
         results = yield from wait_for(self.jobs.submit(network.dial, order["targets"]))
         self.supervisor.send({"type": "dialed", "attempt": order["attempt"], "results": results})
+
+    def _collect(self) -> Iterator[None]:
+        if self.host.workspace:
+            yield from wait_for(self.jobs.submit(self.host.close_workspace))
+        yield from self._flush(lambda: self.outbox.add(outputs.collect(self.host)))
 
     def _flush(self, then: Callable[[], None]) -> Iterator[None]:
         if not self.host.shares_checkpoints:

@@ -19,6 +19,7 @@ from tflaunch.config.placement import Machine
 from tflaunch.store import checkpoints, disks
 from tflaunch.store.locks import WATCH_TIME, Lock
 from tflaunch.store.paths import RunPaths
+from tflaunch.store.workspace import Workspace
 from tflaunch.wire.messages import ConfigureOrder, FromAgent, HostDescription, HostFault, HostReady
 from tflaunch.wire.settings import ALLREDUCE_PROGRAM
 
@@ -60,6 +61,8 @@ class HostSetup:
         else:
             self.paths = RunPaths(Path(config["run_dir"]))
         self.paths.create()
+        self.workspace = Workspace(self.paths) if config.get("own_folder") else None
+        self.folder = self.workspace.folder(self.project) if self.workspace else self.project  # where workers start
         program = Path(__file__).parents[1] / "worker/programs/allreduce.py"
         self.argv = [str(program)] if config["argv"] == [ALLREDUCE_PROGRAM] else config["argv"]
         self.lock: int | None = None
@@ -90,7 +93,7 @@ class HostSetup:
             "run_dir": str(self.paths.root),
             "folder_id": self.paths.identify(),
             "disks": sorted({name for _, name in disks.mounts()}),
-            "project": self.project,
+            "project": self.folder,
             "checkpoint_dir": str(self.checkpoints),
             "shares_checkpoints": self.shares_checkpoints,
             **((yield from self._describe()) if self.config["describe"] else HostDescription()),
@@ -146,10 +149,17 @@ class HostSetup:
                 self._send({"type": "notice", "level": "info", "message": f"{self.name}: running setup"})
                 if output := (yield from wait_for(self._jobs.submit(copy.run_setup, command, self.env))):
                     raise Unusable("setup", f"its setup failed: {output.splitlines()[-1].rstrip('.')}", output)
+            if self.workspace:  # on the supervisor's own disk, the supervisor does this
+                yield from wait_for(self._jobs.submit(self.workspace.open, self.project))
         finally:
             copy.unlock()
         if not (began := self.paths.internal / "began").exists():
             began.touch()  # what is newer than this, the run has written
+
+    def close_workspace(self) -> None:
+        if self.workspace and self.copy and self.lock is not None:
+            with suppress(OSError):
+                self.workspace.close(self.project)
 
     def _find_python(self) -> None:
         given = os.path.expanduser(self.python)

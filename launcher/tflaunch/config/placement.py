@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tflaunch.config.run import HostConfig
+from tflaunch.config.run import HostConfig, Share
 
 
 @dataclass(frozen=True)
@@ -17,14 +17,6 @@ class Machine:
     gpus: list[str]  # as CUDA_VISIBLE_DEVICES names them
     visible: str | None = None  # the CUDA_VISIBLE_DEVICES under which the run was started there
     cards: dict[str, str] = field(default_factory=dict)  # by GPU, where known: what tells its card from all others
-
-
-@dataclass(frozen=True)
-class Share:
-    threads: int
-    cpus: list[int]  # empty where the worker is not pinned
-    gpu: str | None
-    card: str | None = None
 
 
 def usable_gpus(host: HostConfig, machine: Machine) -> list[str]:
@@ -59,6 +51,8 @@ def place(slots_by_host: Mapping[str, int], workers: int) -> list[str]:
 
 
 def divide(host: HostConfig, machine: Machine, workers: int, cores: int | None) -> list[Share]:
+    if host.seats:
+        return [host.seats[index % len(host.seats)] for index in range(workers)]
     threads = cores or max(1, machine.cores // workers)
     # A run that takes a small part of the machine floats: pinned, it would share its cores with every other such run.
     pinned = len(machine.cpus) / 2 < threads * workers <= len(machine.cpus)

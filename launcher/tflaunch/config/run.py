@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -14,6 +15,14 @@ LOCALHOST = "localhost"
 JOIN_SECRET_VARIABLE = "TFLAUNCH_JOIN_SECRET"  # by which the ranks of `tflaunch worker` know each other
 
 
+@dataclass(frozen=True)
+class Share:
+    threads: int
+    cpus: list[int]  # empty where the worker is not pinned
+    gpu: str | None
+    card: str | None = None
+
+
 @dataclass
 class HostConfig:
     name: str
@@ -23,6 +32,7 @@ class HostConfig:
     address: str | None = None
     spare: bool = False
     cores: int | None = None  # where a scheduler has given only some of the host's
+    seats: list[Share] = field(default_factory=list)  # where the run has only these, beside other runs
 
     @property
     def is_local(self) -> bool:
@@ -64,6 +74,7 @@ class RunConfig:
     scheduler_settings: dict[str, Any] = field(default_factory=dict)  # its section of the spec
     in_allocation: bool = False  # the hosts are the nodes of the Slurm job in which the supervisor runs
     external: bool = False  # each worker is a `tflaunch worker` that another system has started
+    own_folder: bool = False  # whether it works in a `Workspace`, and not in the project
     remote: Remote = field(default_factory=Remote)
     training: Training = field(default_factory=Training)
 
@@ -75,6 +86,12 @@ class RunConfig:
     def has_remote_hosts(self) -> bool:
         """Hosts behind SSH, which share no files with the supervisor."""
         return not (self.in_allocation or self.external or all(host.is_local for host in self.hosts))
+
+    @property
+    def own_script(self) -> str:
+        """In a folder of its own, a run must use its own copy, since a script may write beside itself."""
+        is_inside = self.own_folder and Path(self.script).is_relative_to(self.project)
+        return os.path.relpath(self.script, self.project) if is_inside else self.script
 
     def script_digest(self) -> str:
         """Of the script as it is now. Empty if it cannot be read."""

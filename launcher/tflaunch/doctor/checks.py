@@ -2,10 +2,8 @@
 
 import json
 import re
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 from tflaunch import text
@@ -14,17 +12,12 @@ from tflaunch.config import placement
 from tflaunch.config.run import RunConfig
 from tflaunch.errors import UsageError
 from tflaunch.runs import cleaning, following, starting
+from tflaunch.runs.visiting import Visit
 from tflaunch.store import stored
 from tflaunch.store.paths import RunPaths
 from tflaunch.store.summary import Summary, Worker
-from tflaunch.supervisor import reachability
-from tflaunch.supervisor.connection import PING_INTERVAL, Connection, Context, Received, close_all, version_mismatch
-from tflaunch.supervisor.conversation import Conversation, Steps
+from tflaunch.supervisor.connection import Connection, version_mismatch
 from tflaunch.supervisor.policy import faults
-from tflaunch.supervisor.policy.hosts import CONNECT_TIME
-from tflaunch.transports import shipment
-from tflaunch.wire.channel import Poller
-from tflaunch.wire.messages import HostFault
 from tflaunch.wire.reports import GPU_UNUSABLE
 
 LOW_MEMORY = 2**30  # bytes for each worker
@@ -50,42 +43,6 @@ def _measured(host: str, check: str, is_fine: bool, detail: str, fix: str) -> Ch
     return Check(host, check, "ok", detail) if is_fine else Check(host, check, "warning", detail, fix)
 
 
-class _Visit:
-    """Connections to all hosts, outside a run."""
-
-    def __init__(self, context: Context, say: Callable[[str], None]) -> None:
-        self.context, self.say = context, say
-        self.faults: dict[str, HostFault] = {}
-        self.conversation: Conversation | None = None
-        self.heard = {host.name: time.monotonic() for host in context.config.hosts}
-        hosts = context.config.hosts
-        self.connections = {host.name: Connection(context, host, partial(self._receive, host.name)) for host in hosts}
-
-    def _receive(self, host: str, message: Received) -> None:
-        self.heard[host] = time.monotonic()
-        match message["type"]:
-            case "lost" | "unusable":
-                self.faults.setdefault(host, message)
-            case "notice":
-                self.say(message["message"])
-            case "ports" | "listening" | "dialed" if self.conversation:
-                self.conversation.hear(host, message)
-
-    def until(self, condition: Callable[[], bool]) -> None:
-        pinged = 0.0
-        while not condition():
-            self.context.poller.poll(0 if self.context.pump() else 0.05)
-            if (now := time.monotonic()) - pinged > PING_INTERVAL:
-                pinged = now
-                for name, connection in self.connections.items():
-                    connection.send({"type": "ping"})
-                    if now - self.heard[name] > CONNECT_TIME:
-                        reason = "it does not answer. Check that its login shell starts"
-                        self.faults.setdefault(name, {"type": "lost", "reason": reason})
-            if self.conversation:
-                self.conversation.advance()
-
-
 def examine(config: RunConfig, env: dict[str, str], folder: Path, say: Callable[[str], None]) -> list[Check]:
     if backend := registry.named(name := config.scheduler or ""):  # its machines cannot be visited without a job
         try:
@@ -93,17 +50,13 @@ def examine(config: RunConfig, env: dict[str, str], folder: Path, say: Callable[
         except UsageError as error:
             return [_failed(name, "submit", " ".join(str(error).splitlines()))]
     config = replace(config, name="doctor", token=folder.name[-8:], checkpoint_dir=None, max_restarts=0)
-    paths = RunPaths(folder / "visit")
-    paths.create()
-    files = shipment.gather(config) if config.has_remote_hosts else None
-    visit = _Visit(Context(Poller(), paths, config, env, 0, files, describe=True), say)
+    visit = Visit(config, env, folder, say)
     try:
-        visit.until(lambda: all(one.ready_at or name in visit.faults for name, one in visit.connections.items()))
-        ready = {name: one for name, one in visit.connections.items() if name not in visit.faults}
+        ready = visit.prepare()
         checks = [check for name in visit.connections for check in _check_host(visit, name, ready)]
         checks += _check_peers(visit, ready)
     finally:
-        close_all(visit.connections.values(), patience=3)
+        visit.close()
     spares = {host.name for host in config.hosts if host.spare}
     for check in checks:
         if check.host in spares and check.status == "failed":
@@ -122,7 +75,7 @@ def examine(config: RunConfig, env: dict[str, str], folder: Path, say: Callable[
     return checks
 
 
-def _check_host(visit: _Visit, name: str, ready: dict[str, Connection]) -> Iterator[Check]:
+def _check_host(visit: Visit, name: str, ready: dict[str, Connection]) -> Iterator[Check]:
     connection, fault = visit.connections[name], visit.faults.get(name)
     failed = fault and fault.get("check", "login")
     if not connection.host.is_local:
@@ -156,18 +109,12 @@ def _check_host(visit: _Visit, name: str, ready: dict[str, Connection]) -> Itera
     yield _measured(name, "clock", abs(skew) <= CLOCK_SKEW, f"{skew:+.1f} s from this machine's", fix)
 
 
-def _check_peers(visit: _Visit, ready: dict[str, Connection]) -> list[Check]:
+def _check_peers(visit: Visit, ready: dict[str, Connection]) -> list[Check]:
     checks: list[Check] = []
-
-    def steps() -> Steps[None]:
-        ports = yield from reachability.reserve(0, dict.fromkeys(ready, 1), visit.context.config.ports)
-        network = yield from reachability.survey(0, ready, ports)
-        checks.extend(Check(name, "peers", "ok", f"reach it at {at}") for name, at in network.addresses.items())
-        checks.extend(_failed(name, "peers", reason) for name, reason in network.problems.items())
-
     if len(ready) > 1:
-        visit.conversation = conversation = Conversation(steps(), visit.connections, 0)
-        visit.until(lambda: conversation.is_over or bool(ready.keys() & visit.faults.keys()))
+        if network := visit.survey(ready):
+            checks += [Check(name, "peers", "ok", f"reach it at {at}") for name, at in network.addresses.items()]
+            checks += [_failed(name, "peers", reason) for name, reason in network.problems.items()]
         checks += [_failed(name, "peers", visit.faults[name]["reason"]) for name in ready.keys() & visit.faults.keys()]
     return checks
 

@@ -29,6 +29,8 @@ class RunPaths:
 
     journal = _Inside("events.jsonl")
     checkpoints = _Inside("checkpoints")
+    outputs = _Inside("outputs")  # what a run wrote in its working folder, where that was not the project itself
+    workspace = _Inside("workspace")
     logs = _Inside("logs")
     supervisor_log = _Inside("logs/supervisor.log")
     # Scripts write their own files in the run's folder, so ours keep out of their way.

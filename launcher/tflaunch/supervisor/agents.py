@@ -2,6 +2,7 @@
 
 import signal
 from collections import Counter
+from contextlib import suppress
 from functools import partial
 
 from tflaunch.config import placement
@@ -9,6 +10,7 @@ from tflaunch.store import checkpoints, stored
 from tflaunch.store.journal import JournalWriter
 from tflaunch.store.paths import RunPaths
 from tflaunch.store.summary import Summary
+from tflaunch.store.workspace import Workspace
 from tflaunch.supervisor import launches, reachability
 from tflaunch.supervisor.connection import Connection, Context, Received, close_all, version_mismatch
 from tflaunch.supervisor.conversation import Conversation, Steps
@@ -26,7 +28,9 @@ def supervisor_of(paths: RunPaths, *, fresh: bool, launch: int | None = None) ->
     """For a stored run. With `launch`, it goes on with the code of an earlier attempt, as an automatic restart does."""
     config, env = stored.config(paths), stored.env(paths)
     if config.in_allocation:
-        config.hosts = slurm.nodes(config.hosts[0])
+        nodes = slurm.nodes(config.hosts[0])
+        if not all(host.seats and host.name in (node.name for node in nodes) for host in config.hosts):
+            config.hosts = nodes
     recorder = Recorder(JournalWriter(paths), env.values())
     summary, was_cut_off = recorder.journal.summary, recorder.take_charge(fresh=fresh)
     first, remote = summary.next_attempt, config.has_remote_hosts
@@ -58,6 +62,13 @@ class AgentHosts:
         self._networks: dict[tuple[Connection, ...], reachability.Network] = {}
         self._relays: dict[str, dict[str, str]] = {}  # by host: a host for each run folder that gets its board's lines
         self._script_digest = context.config.script_digest()
+        is_here = not self._config.has_remote_hosts or any(host.is_local for host in self._config.hosts)
+        self._workspace = Workspace(context.paths) if self._config.own_folder and is_here else None
+        try:
+            if self._workspace:
+                self._workspace.open(self._config.project)
+        except OSError as error:
+            self.inbox.append(("", {"type": "abort", "message": f"cannot make the run's working folder: {error}"}))
 
     def act(self, action: HostAction, state: State) -> None:
         match action:
@@ -86,6 +97,9 @@ class AgentHosts:
 
     def close(self, outcome: Outcome | None) -> None:
         close_all(self._connections.values())
+        if self._workspace:
+            with suppress(OSError):  # the link `outputs` then still leads to the files
+                self._workspace.close(self._config.project)
 
     def _receive(self, name: str, message: Received) -> None:
         match message["type"]:

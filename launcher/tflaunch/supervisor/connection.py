@@ -26,7 +26,6 @@ from tflaunch.wire.channel import Poller
 PING_INTERVAL = 1.0
 AGENT_EXIT_TIME = 5.0
 PROGRESS_INTERVAL = 3.0
-OUTPUTS = "outputs"
 _MISSING = re.compile(
     "(?i)no such file|not ?found|not find|not exist|no module|no files|(cannot|unable to) (open|read)"
 )
@@ -89,7 +88,7 @@ class Connection:
             "run_dir": str(paths.root),
             "project": config.project,
             "python": host.python,
-            "argv": [config.script, *config.args],
+            "argv": [config.own_script, *config.args],
             "env": context.env,
             "seed": config.training.seed,
             "raw": config.raw,
@@ -101,6 +100,7 @@ class Connection:
             # The pipe of this machine's agent closes if we end, so to that one silence can only be a pause.
             "patient": host.is_local and not config.external,
             "cores": host.cores,
+            "own_folder": config.own_folder,
         }
         if (shipment := context.shipment) and not host.is_local:
             order["argv"] = [shipment.script, *config.args]
@@ -147,23 +147,29 @@ class Connection:
             case _:
                 if self.context.shipment and not self.host.is_local:
                     self._translate(message, self.context.shipment)
+                elif message["type"] == "file" and self.context.config.own_folder:
+                    message["path"] = self._as_kept(message["path"])
                 self._emit(message)
 
     def _upload(self, names: list[str]) -> Iterator[messages.Order]:
         shipment = self.context.shipment
         assert shipment
         total, sent, told = sum(shipment.files[name][0] for name in names), 0, time.monotonic()
+        # A log in the project may grow meanwhile. That matters only where several hosts train on the same files.
+        must_agree = len(self.context.config.hosts) > 1 and not self.context.describe
         if names:
             self._warn(f"{self.host.name}: sending {text.plural(len(names), 'file')} ({text.size(total)})", "info")
         for name in names:
             try:
-                for chunk in _file_chunks(shipment, name):
+                for chunk in _file_chunks(shipment, name, must_agree):
                     yield {"type": "file", **chunk}
                     sent += len(chunk["data"]) * 3 // 4
                     if time.monotonic() - told > PROGRESS_INTERVAL:
                         told = time.monotonic()
                         self._warn(f"{self.host.name}: sent {text.size(sent)} of {text.size(total)}", "info")
-            except (OSError, ValueError):
+            except (OSError, ValueError) as error:
+                if isinstance(error, FileNotFoundError) and not must_agree:
+                    continue
                 reason = f"{name} has changed here since the run began, so it would get other files than the rest. "
                 self._emit(
                     {"type": "unusable", "check": "files", "reason": reason + "`tflaunch restart` takes the change"}
@@ -184,20 +190,26 @@ class Connection:
         reserved = chunk["name"].partition("/")[0] in (paths.journal.name, paths.internal.name, paths.checkpoints.name)
         in_outputs = chunk["type"] == "work_file" or reserved
         try:
-            is_whole = transfer.receive(paths.root / OUTPUTS if in_outputs else paths.root, chunk)
+            is_whole = transfer.receive(paths.outputs if in_outputs else paths.root, chunk)
             if is_whole and in_outputs and not self.brought_outputs:
                 self.brought_outputs = True
-                self._emit({"type": "file", "path": str(paths.root / OUTPUTS)})
+                self._emit({"type": "file", "path": str(paths.outputs)})
         except OSError as error:
             self._warn(f"cannot bring back {chunk['name']} from {self.host.name}: {error.strerror}")
+
+    def _as_kept(self, path: str) -> str:
+        """Where the user finds a file of this host's once the run has ended."""
+        paths = self.context.paths
+        folders = [(self.facts["run_dir"], paths.root), (self.facts["project"], paths.outputs)]
+        for there, here in sorted(folders, key=lambda pair: -len(pair[0])):  # either may lie inside the other
+            if Path(path).is_relative_to(there):
+                return str(here / Path(path).relative_to(there))
+        return f"{self.host.name}:{path}" if self.context.shipment and not self.host.is_local else path
 
     def _translate(self, message: Received, shipment: Shipment) -> None:
         """Make a message speak of a remote host's files as the user knows them."""
         if message["type"] == "file":
-            path, root = Path(message["path"]), self.context.paths.root
-            folders = (self.facts["run_dir"], root), (self.facts["project"], root / OUTPUTS)
-            copies = (str(here / path.relative_to(there)) for there, here in folders if path.is_relative_to(there))
-            message["path"] = next(copies, f"{self.host.name}:{path}")
+            message["path"] = self._as_kept(message["path"])
         elif message["type"] == "error" or message["type"] == "exited":
             # A script that exits by itself has printed its reason.
             lines = [str(message.get("message", "")), *message["tail"].splitlines()[-6:]]
@@ -225,12 +237,12 @@ def version_mismatch(ours: Mapping[str, str | None], reference: str, theirs: Map
     return None
 
 
-def _file_chunks(shipment: Shipment, name: str) -> Iterator[messages.FileChunk]:
+def _file_chunks(shipment: Shipment, name: str, must_agree: bool) -> Iterator[messages.FileChunk]:
     size, changed, mode = shipment.files[name]
     if name in shipment.sources:
         yield {"name": name, "offset": 0, "data": transfer.pack(shipment.sources[name]), "last": True, "mode": mode}
         return
     stat = (shipment.root / name).stat()
-    if (stat.st_size, stat.st_mtime_ns) != (size, changed):
+    if must_agree and (stat.st_size, stat.st_mtime_ns) != (size, changed):
         raise ValueError(name)
     yield from transfer.chunks(shipment.root / name, name)

@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass, replace
 from typing import NamedTuple
 
 from tflaunch.config import placement
-from tflaunch.config.placement import Machine, Share
-from tflaunch.config.run import HostConfig, RunConfig
+from tflaunch.config.placement import Machine
+from tflaunch.config.run import HostConfig, RunConfig, Share
 from tflaunch.store.summary import Summary
 from tflaunch.supervisor.connection import Connection, Context
 from tflaunch.wire.messages import WorkerStart

@@ -41,7 +41,7 @@ def write(results: Results, files: tuple[Path, Path]) -> None:
 
 
 def as_json(results: Results) -> str:
-    sweep, comparison = results.sweep, results.compare()
+    sweep, comparison, winner = results.sweep, results.compare(), results.winner()
     document = {
         "format": FORMAT,
         "name": sweep.name,
@@ -52,6 +52,10 @@ def as_json(results: Results) -> str:
         "compared_by": comparison and comparison.measure,
         "baseline": comparison and comparison.baseline.run,
         "fastest": comparison and comparison.fastest.run,
+        "best": winner and winner.run,
+        "best_by": sweep.best and ":".join(sweep.best),
+        "best_dir": winner and str(results.folder(winner)),
+        "parallel": sweep.parallel,
         "points": [_point(row, comparison) for row in results.rows],
     }
     return json.dumps(document, indent=2) + "\n"
@@ -81,6 +85,7 @@ def _point(row: Row, comparison: Comparison | None) -> dict[str, Any]:
         "env": row.point.environment,
         "args": {axis.name: value for axis, value in row.point.choices if axis.kind == "arg"},
         "state": row.state,
+        "hosts": row.hosts,
         "seconds": row.seconds,
         "training_seconds": _rounded(row.training_seconds),
         "samples_per_second": _rounded(row.samples_per_second),

@@ -96,6 +96,27 @@ def parse(workers: Sequence[str], cores: Sequence[str], env: Sequence[str], args
     return axes
 
 
+def parse_parallel(given: str) -> int | None:
+    """None for `auto`."""
+    if given.strip() == "auto":
+        return None
+    try:
+        return values.parse_count(given, 1, MAX_POINTS)
+    except ValueError:
+        raise UsageError(
+            f"--parallel: {values.quoted(given)} is not auto or a number from 1 to {MAX_POINTS:,}."
+        ) from None
+
+
+def parse_best(given: str) -> tuple[str, str]:
+    metric, _, direction = (part.strip() for part in given.rpartition(":"))
+    if not metric or direction.lower() not in ("min", "max"):
+        raise UsageError(
+            f"--best: {values.quoted(given)} is not a metric with :min or :max. Write it like val_loss:min."
+        )
+    return metric, direction.lower()
+
+
 def refuse_fixed(axes: Sequence[Axis], env: Sequence[str], args: Sequence[str]) -> None:
     """What the grid varies must not also be given one value, for it is not clear which of the two would hold."""
     for axis in axes:

@@ -31,12 +31,18 @@ class SweepPlan:
     sweep: Sweep
     base: RunConfig
     env: dict[str, str]  # what all points share
+    parallel: int | None = 1  # None takes as many points at a time as there is room for
     continues: bool = False
     note: str = ""  # why an earlier sweep of the same grid is not continued
 
     def config(self, point: grid.Point) -> RunConfig:
         training = replace(self.base.training, seed=self.sweep.seed)
-        return replace(point.configure(self.base), name=self.sweep.run(point).root.name, training=training)
+        config = replace(point.configure(self.base), name=self.sweep.run(point).root.name, training=training)
+        if self.parallel != 1 and not config.scheduler:
+            config.workers = config.workers or 1
+        # A sweep that does neither writes in the project, as a loop in a shell would.
+        config.own_folder = self.parallel != 1 or self.sweep.parallel > 1 or bool(self.sweep.best)
+        return config
 
 
 @dataclass
@@ -48,7 +54,9 @@ class SweepRequest:
     new: bool
 
 
-def request(flags: Flags, axes: list[grid.Axis], *, new: bool) -> SweepRequest:
+def request(
+    flags: Flags, axes: list[grid.Axis], *, new: bool, parallel: int | None = 1, best: tuple[str, str] | None = None
+) -> SweepRequest:
     grid.refuse_fixed(axes, flags.env or [], flags.args or [])
     if flags.name and len(flags.name) > MAX_NAME_LENGTH:
         raise UsageError(f"--name: a sweep's name takes at most {MAX_NAME_LENGTH} characters.")
@@ -71,14 +79,17 @@ def request(flags: Flags, axes: list[grid.Axis], *, new: bool) -> SweepRequest:
         options=_options(base),
         variables=sorted(env),
         cores=here.cores,
-        demand=[_local_cores(point.configure(base), here) for point in points],
+        demand=[_local_cores(point.configure(base), here, parallel) for point in points],
+        best=best,
     )
-    return SweepRequest(SweepPlan(sweep, base, env), flags.seed is not None, new)
+    return SweepRequest(SweepPlan(sweep, base, env, parallel), flags.seed is not None, new)
 
 
 def choose(request: SweepRequest) -> SweepPlan:
     """Changes nothing on disk."""
-    return _by_name(request) if request.wanted.sweep.name else _by_command(request)
+    plan = _by_name(request) if request.wanted.sweep.name else _by_command(request)
+    plan.sweep.best = request.wanted.sweep.best or plan.sweep.best
+    return plan
 
 
 @contextmanager
@@ -171,11 +182,14 @@ def _changed_variables(old: Sweep, env: dict[str, str]) -> list[str]:
 def _options(config: RunConfig) -> dict[str, Any]:
     """Limits on recovery are left out: raising one is how a user gets a failed point through."""
     training = {key: value for key, value in asdict(config.training).items() if key not in ("seed", "cpus")}
-    hosts = [asdict(host) for host in config.hosts]
+    hosts = [{key: value for key, value in asdict(host).items() if key != "seats"} for host in config.hosts]
     options = {"hosts": hosts, "workers": config.workers, "raw": config.raw, **training}
     options["scheduler"] = [config.scheduler, config.scheduler_settings]
     return json.loads(json.dumps(options))  # as they will be read back, with lists for tuples
 
 
-def _local_cores(config: RunConfig, here: placement.Machine) -> int:
-    return 0 if config.scheduler else hosts_by_rank(config, here).count(LOCALHOST) * (config.cores or 1)
+def _local_cores(config: RunConfig, here: placement.Machine, parallel: int | None) -> int:
+    """Points that run side by side are given seats, and the command warns if those are too few."""
+    return (
+        0 if config.scheduler or parallel != 1 else hosts_by_rank(config, here).count(LOCALHOST) * (config.cores or 1)
+    )

@@ -34,6 +34,8 @@ class Sweep:
     variables: list[str]  # names alone: the values may be secrets
     cores: int  # of this machine
     demand: list[int]  # how many of them each point asks for
+    parallel: int = 1  # the most points that any command has run at a time
+    best: tuple[str, str] | None = None  # a metric, and "min" or "max"
 
     @property
     def folder(self) -> Path:

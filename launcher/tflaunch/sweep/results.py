@@ -10,6 +10,7 @@ from pathlib import Path
 from tflaunch import text
 from tflaunch.runs import following
 from tflaunch.store.summary import ENDED, Summary
+from tflaunch.supervisor.policy.decision import FILES_LOST
 from tflaunch.sweep import record
 from tflaunch.sweep.grid import Point
 from tflaunch.sweep.record import Sweep
@@ -33,6 +34,12 @@ class Row:
     metrics: dict[str, float | None] = field(default_factory=dict)
     cause: str = ""
     warnings: list[str] = field(default_factory=list)
+    hosts: list[str] = field(default_factory=list)  # of its latest attempt
+
+    def follow(self, summary: Summary) -> None:
+        """Take the figures of a run that goes on. One that has ended is on its way to another host."""
+        self.state = "recovering" if summary.ended else summary.state
+        self.metrics, self.hosts = dict(summary.metrics), _hosts(summary)
 
     @property
     def is_live(self) -> bool:
@@ -65,6 +72,30 @@ class Results:
     def metric_names(self) -> list[str]:
         return list(dict.fromkeys(name for row in self.rows for name in row.metrics))
 
+    def scores(self, metric: str) -> list[tuple[Row, float]]:
+        """Of the points that succeeded with a finite value."""
+        found = ((row, row.metrics.get(metric)) for row in self.rows if row.state == "succeeded")
+        return [(row, score) for row, score in found if score is not None]
+
+    def winner(self) -> Row | None:
+        """By `--best`. Of equals, the first."""
+        if not self.sweep.best or not (scores := self.scores(self.sweep.best[0])):
+            return None
+        return (min if self.sweep.best[1] == "min" else max)(scores, key=lambda pair: pair[1])[0]
+
+    def unknown_metric(self) -> str | None:
+        """Why `--best` can name no winner, if none of the points that succeeded has its metric."""
+        done = Results(self.sweep, [row for row in self.rows if row.state == "succeeded"])
+        if not self.sweep.best or not done.rows or self.sweep.best[0] in (names := done.metric_names):
+            return None
+        known = f"They have {', '.join(names[:20])}" if names else "They have no metrics: print one as NAME=NUMBER"
+        return f"--best: no point has reported {self.sweep.best[0]}. {known}. Finished points are kept"
+
+    def folder(self, row: Row) -> Path:
+        """Where a point's files are: those of its working folder if it has kept any, or else its TFLAUNCH_RUN_DIR."""
+        paths = self.sweep.run(row.point)
+        return paths.outputs if any(paths.outputs.glob("*")) else paths.root
+
     def compare(self) -> Comparison | None:
         done = [row for row in self.rows if row.state == "succeeded" and row.seconds]
         if not done:
@@ -90,6 +121,7 @@ def row(sweep: Sweep, point: Point) -> Row:
         warnings.append(f"ran on {text.plural(len(summary.workers), 'worker')} in place of {asked}")
     if summary.restarts and summary.state == "succeeded":
         warnings.append(f"its time includes {text.plural(summary.restarts, 'restart')}")
+    warnings += [notice for notice in summary.notices if notice.endswith(FILES_LOST)]
     printed = _printed(paths.worker_log(summary.attempt, 0)) if summary.state == "succeeded" else {}
     return Row(
         point,
@@ -103,7 +135,12 @@ def row(sweep: Sweep, point: Point) -> Row:
         metrics=summary.metrics | {key: value for key, value in printed.items() if key not in sweep.variables},
         cause=_cause(summary),
         warnings=warnings,
+        hosts=_hosts(summary),
     )
+
+
+def _hosts(summary: Summary) -> list[str]:
+    return list(dict.fromkeys(worker.host for worker in summary.workers))
 
 
 def _cause(summary: Summary) -> str:

@@ -27,6 +27,7 @@ def nodes(like: HostConfig) -> list[HostConfig]:
     names = hostnames(os.environ["SLURM_JOB_NODELIST"])
     counts = re.findall(r"([0-9]+)(?:\(x([0-9]+)\))?", os.environ["SLURM_JOB_CPUS_PER_NODE"])  # as in 4(x2),8
     cores = [int(count) for count, times in counts for _ in range(int(times or 1))]
+    like = replace(like, workers=None, seats=[]) if like.seats else like
     return [replace(like, name=name, cores=count) for name, count in zip(names, cores, strict=True)]
 
 

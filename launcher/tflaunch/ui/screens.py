@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 
 from rich.text import Text
 
@@ -14,6 +15,8 @@ from tflaunch.ui.printer import Printer
 PREFIX = "tflaunch: "
 PROGRESS_INTERVAL = 10.0
 FRAME_INTERVAL = 0.25
+
+Display = Callable[[int, int], list[Text]]  # from the terminal's width and height
 
 
 class Screen:
@@ -39,6 +42,15 @@ class Screen:
     def close(self, lines: list[Text]) -> None:
         self.say("\n".join(line.plain for line in lines))
 
+    def show(self, display: Display) -> None:
+        """Only a terminal has a display."""
+
+    def flush(self) -> None:
+        """Write the lines that wait for the next frame."""
+
+    def clear(self) -> None:
+        """Take the display away."""
+
     def _write(self, text: str) -> None:
         self._printer.write(text)
 
@@ -56,20 +68,29 @@ class LiveScreen(Screen):
     def __init__(self, printer: Printer) -> None:
         super().__init__(printer)
         self._waiting: list[str] = []
-        self._height = 0
+        self._shown: list[Text] = []
 
     def update(self, summary: Summary, latest_output: str) -> None:
+        self.show(lambda width, height: display_lines(summary, latest_output, width, height, time.time()))
+
+    def show(self, display: Display) -> None:
         if self._due(FRAME_INTERVAL):
-            self._draw(display_lines(summary, latest_output, *self._printer.size(), time.time()))
+            self._draw(display(*self._printer.size()))
+
+    def flush(self) -> None:
+        self._draw(self._shown)
+
+    def clear(self) -> None:
+        self._draw([])
 
     def close(self, lines: list[Text]) -> None:
-        self._draw([Text(), *lines] if self._height or self._waiting else lines)
+        self._draw([Text(), *lines] if self._shown or self._waiting else lines)
 
     def _write(self, text: str) -> None:
         self._waiting.append(text)
 
     def _draw(self, lines: list[Text]) -> None:
         # The cursor's own line is cleared too: the terminal echoes ^C there.
-        erase = "\r\x1b[2K" + "\x1b[A\x1b[2K" * self._height
+        erase = "\r\x1b[2K" + "\x1b[A\x1b[2K" * len(self._shown)
         self._printer.write(erase + "".join(self._waiting) + self._printer.styled(lines))
-        self._waiting, self._height = [], len(lines)
+        self._waiting, self._shown = [], lines

@@ -1,28 +1,24 @@
-"""What `sweep` prints."""
+"""A sweep's plan and its results, for the terminal and the report."""
 
 import shlex
-import sys
-import time
 from collections.abc import Sequence
-from contextlib import redirect_stdout
+from contextlib import suppress
 from pathlib import Path
 
 from rich.text import Text
 
-from tflaunch.store.summary import Summary
+from tflaunch.backends.kubernetes import manifests
+from tflaunch.errors import UsageError
+from tflaunch.store import stored
 from tflaunch.sweep import exports, results
-from tflaunch.sweep.grid import Point
 from tflaunch.sweep.planning import SweepPlan
 from tflaunch.sweep.results import Results, Row
 from tflaunch.text import duration, plural
 from tflaunch.ui import describe
 from tflaunch.ui.layout import columns, fields
 from tflaunch.ui.printer import Printer
-from tflaunch.wire.events import Event
 
 MAX_METRICS = 6
-TERMINAL_INTERVAL = 0.5
-PLAIN_INTERVAL = 30.0
 
 
 def rate(samples_per_second: float | None) -> str:
@@ -35,12 +31,18 @@ def _first_cells(row: Row) -> list[str]:
     return [row.run, *(value for _, value in row.point.choices), row.state]
 
 
+def shown_metrics(outcome: Results) -> list[str]:
+    """Where not all fit, a result on held-out data says more than one on the training set."""
+    chosen = outcome.sweep.best[0] if outcome.sweep.best else None
+    names = sorted(outcome.metric_names, key=lambda name: (name != chosen, not name.startswith(("test_", "val_"))))
+    return names[:MAX_METRICS]
+
+
 def table(outcome: Results) -> tuple[list[str], list[list[str]]]:
     """The header and the rows, for the terminal and for the report."""
     comparison = outcome.compare()
     speedups = comparison.speedups if comparison else {}
-    # Where not all fit, a result on held-out data says more than one on the training set.
-    metrics = sorted(outcome.metric_names, key=lambda name: not name.startswith(("test_", "val_")))[:MAX_METRICS]
+    metrics = shown_metrics(outcome)
     header = ["run", *(axis.name for axis in outcome.sweep.axes), "state", "time", "samples/s", "speed-up", *metrics]
     rows = [
         [
@@ -56,17 +58,36 @@ def table(outcome: Results) -> tuple[list[str], list[list[str]]]:
 
 
 def findings(outcome: Results) -> dict[str, list[str]]:
-    found = {}
+    so_far = " so far" * (outcome.state in ("running", "stopped"))
+    found = _on_best(outcome, so_far)
     if comparison := outcome.compare():
         best, counted = comparison.fastest, comparison.measure == "samples_per_second"
         figure = f"{rate(best.samples_per_second)} samples/s" if counted else duration(best.seconds or 0)
         measure = "samples per second of training" if counted else "whole time, start-up included"
-        so_far = " so far" * (outcome.state in ("running", "stopped"))
         found["fastest"] = [f"{best.point.label} ({best.run}), {figure}{so_far}"]
         found["speed-up"] = [f"by {measure}, against {comparison.baseline.point.label}"]
+        if (at_once := outcome.sweep.parallel) > 1:
+            found["timings"] = [f"shared: up to {at_once} points ran at a time, so their speeds do not compare"]
     found["failed"] = [f"{row.run}: {row.cause}" for row in outcome.rows if row.state == "failed"]
     found["warnings"] = [f"{row.run}: {warning}" for row in outcome.rows for warning in row.warnings]
     return found
+
+
+def _on_best(outcome: Results, so_far: str) -> dict[str, list[str]]:
+    if not outcome.sweep.best:
+        return {}
+    metric, direction = outcome.sweep.best
+    if not (winner := outcome.winner()):
+        return {"best": [f"none, since no point has succeeded with a finite {metric}"]}
+    figure = f"the {'lowest' if direction == 'min' else 'highest'} {metric}, {describe.number(winner.metrics[metric])}"
+    places = [str(outcome.folder(winner))]
+    with suppress(UsageError):
+        config = stored.config(outcome.sweep.run(winner.point))
+        if config.scheduler == "kubernetes":
+            places = [f"{manifests.volume_folder(config)} on the volume holds its checkpoints"]
+        elif not (config.own_folder or config.has_remote_hosts):
+            places.append("It also wrote in the project folder, where later points may have replaced its files")
+    return {"best": [f"{winner.point.label} ({winner.run}), with {figure}{so_far}"], "its files": places}
 
 
 def print_plan(plan: SweepPlan, *, as_json: bool) -> None:
@@ -81,61 +102,17 @@ def print_plan(plan: SweepPlan, *, as_json: bool) -> None:
     Printer().print([*(Text(describe.one_line(line)) for line in lines), *columns(header, rows)])
 
 
-class SweepView:
-    """A line or two for each point. The script's own output stays in the logs."""
-
-    def __init__(self, plan: SweepPlan, *, to_stderr: bool) -> None:
-        with redirect_stdout(sys.stderr if to_stderr else sys.stdout):
-            self._printer = Printer()
-        self._sweep, self._count = plan.sweep, len(plan.sweep.points)
-        self._due = 0.0
-        self._interval = TERMINAL_INTERVAL if self._printer.terminal else PLAIN_INTERVAL
-        self._erase = "\r\x1b[K" if self._printer.terminal else ""
-        if plan.note:
-            self._say(plan.note)
-        verb = "continuing" if plan.continues else "starting"
-        self._say(f"{verb} the sweep {plan.sweep.name}: {plural(self._count, 'point')}, seed {plan.sweep.seed}")
-
-    def begin(self, point: Point, action: str) -> None:
-        self._say(f"[{point.number}/{self._count}] {action} {self._sweep.run(point).root.name}: {point.label}")
-        if warning := self._sweep.warning(point):
-            self._say(f"warning: this point {warning}")
-        self._due = time.monotonic() + self._interval
-
-    def update(self, summary: Summary, events: list[Event]) -> None:
-        for event in events:
-            if event["type"] == "failure" or event["type"] == "notice":
-                self._say(event["message"])
-        if time.monotonic() < self._due or summary.ended:
-            return
-        self._due = time.monotonic() + self._interval
-        status = ", ".join([summary.state, *describe.progress(summary), *describe.metrics(summary)[:2]])
-        if self._printer.terminal:
-            line = Text(f"  {status}")
-            line.truncate(self._printer.size()[0] - 1)
-            self._printer.write(self._erase + line.plain)
-        else:
-            self._say(f"{summary.name} {status}")
-
-    def end(self, row: Row) -> None:
-        speed = f", {rate(row.samples_per_second)} samples/s" if row.samples_per_second else ""
-        self._say(f"[{row.point.number}/{self._count}] {row.state} after {duration(row.seconds or 0)}{speed}")
-
-    def close(self, outcome: Results, files: Sequence[Path], *, new: bool) -> None:
-        header, rows = table(outcome)
-        header = [describe.one_line(name) for name in header]
-        state = len(outcome.sweep.axes) + 1
-        styled: list[list[str | Text]] = [[*row[:state], describe.state(row[state]), *row[state + 1 :]] for row in rows]
-        retype = "type the same command again" + " without --new" * new
-        again = {"stopped": retype, "failed": f"{retype} to retry the failed points"}
-        facts = {
-            **findings(outcome),
-            "files": [str(path) for path in files],
-            "report": [f"tflaunch report {outcome.sweep.name}"],
-            "continue": [again[outcome.state]] if outcome.state in again else [],
-        }
-        lines = columns(header, styled, right=header[1:state] + header[state + 1 :])
-        self._printer.print([Text(), *lines, Text(), *fields(facts)])
-
-    def _say(self, message: str) -> None:
-        self._printer.write(f"{self._erase}tflaunch: {describe.one_line(message)}\n")
+def closing_lines(outcome: Results, files: Sequence[Path], *, new: bool) -> list[Text]:
+    header, rows = table(outcome)
+    header = [describe.one_line(name) for name in header]
+    state = len(outcome.sweep.axes) + 1
+    styled: list[list[str | Text]] = [[*row[:state], describe.state(row[state]), *row[state + 1 :]] for row in rows]
+    retype = "type the same command again" + " without --new" * new
+    again = {"stopped": retype, "failed": f"{retype} to retry the failed points"}
+    facts = {
+        **findings(outcome),
+        "files": [str(path) for path in files],
+        "report": [f"tflaunch report {outcome.sweep.name}"],
+        "continue": [again[outcome.state]] if outcome.state in again else [],
+    }
+    return [Text(), *columns(header, styled, right=header[1:state] + header[state + 1 :]), Text(), *fields(facts)]

@@ -153,6 +153,7 @@ class ConfigureOrder(TypedDict):
     scheduled: bool  # whether a SIGTERM comes from a scheduler
     patient: bool  # whether to bear the supervisor's silence
     cores: int | None
+    own_folder: bool  # whether the workers start in a `Workspace`
     # For a host that shares no files with the supervisor:
     workdir: NotRequired[str]
     setup: NotRequired[str | None]

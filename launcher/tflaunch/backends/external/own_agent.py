@@ -6,6 +6,7 @@ from collections.abc import Callable
 from tflaunch.backends.external.cluster import Cluster
 from tflaunch.backends.external.output import Output
 from tflaunch.config import placement
+from tflaunch.config.run import Share
 from tflaunch.supervisor import launches
 from tflaunch.supervisor.connection import Connection, Context, Received, close_all
 from tflaunch.wire.messages import RunOrder
@@ -15,7 +16,7 @@ PORT_TIME = 8.0  # the worker of a killed predecessor on this machine may hold t
 
 
 class OwnAgent:
-    _share: placement.Share  # once the agent is ready
+    _share: Share  # once the agent is ready
 
     def __init__(
         self, context: Context, cluster: Cluster, output: Output, emit: Callable[[FromFollower], None]

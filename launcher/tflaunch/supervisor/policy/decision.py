@@ -18,6 +18,7 @@ MAX_WITHOUT_PROGRESS = 5
 MAX_BACKOFF = 30.0
 STRIKES = 3
 STRIKE_TIME = 600.0
+FILES_LOST = "was lost before all its files had come back"
 
 
 def arrange(state: State, without: str | None = None) -> list[str]:
@@ -152,7 +153,11 @@ class Decision:
             backoff = 0.0 if without_progress <= 1 else min(MAX_BACKOFF, 0.5 * 2 ** min(without_progress - 2, 10))
             state.phase, state.deadline, state.waiting_since = "waiting", self.now + backoff, self.now
             self.launch_if_ready()
-        elif not (state.ranks and state.hosts[state.ranks[0].host].remote and self.collect()):
+        elif not (state.ranks and state.hosts[state.ranks[0].host].remote):
+            self.finish()
+        elif not self.collect():
+            if state.outcome.state == "succeeded":
+                self.notice(f"{state.ranks[0].host} {FILES_LOST}")
             self.finish()
 
     def collect(self) -> bool:

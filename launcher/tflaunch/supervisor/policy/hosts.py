@@ -2,7 +2,7 @@
 
 from tflaunch import text
 from tflaunch.supervisor.policy import faults
-from tflaunch.supervisor.policy.decision import HOST_WAIT, JUDGING_TIME, Decision, arrange
+from tflaunch.supervisor.policy.decision import FILES_LOST, HOST_WAIT, JUDGING_TIME, Decision, arrange
 from tflaunch.supervisor.policy.state import Disconnect, Fault
 
 SILENCE = 10.0  # an agent waits a little longer, so that the supervisor is the one to decide
@@ -68,7 +68,7 @@ class HostDecision(Decision):
         self.set_host(name, status="down", heard=self.now, tries=host.tries + 1)
         self.actions.append(Disconnect(name))
         if self.state.phase == "collecting" and name == self.state.ranks[0].host and not self.collect():
-            self.notice(f"{name} was lost before all its files had come back")
+            self.notice(f"{name} {FILES_LOST}")
             self.finish()
         self.cleared(name)
 

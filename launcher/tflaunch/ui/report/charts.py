@@ -36,10 +36,24 @@ def chart(title: str, lines: Sequence[Curve], x_title: str, *, unit: str = "", k
     xs = [x for line in lines for x, _ in line.points]
     ys = [y for line in lines for _, y in line.points if y is not None]
     low = 0.0 if unit else min(ys, default=0.0)
-    y = scales.fit(low, max(ys, default=1.0), (HEIGHT - BOTTOM, TOP), unit, widen=True)
-    left = 14 + CHARACTER_WIDTH * max(4, *(len(label) for _, label in y.ticks))
-    timed = x_title == "time"
-    x = scales.fit(0.0 if timed else min(xs), max(xs), (left, WIDTH - RIGHT), "seconds" if timed else "count")
+    y, timed = y_ruler(low, max(ys, default=1.0), unit), x_title == "time"
+    x = scales.fit(0.0 if timed else min(xs), max(xs), x_span(y), "seconds" if timed else "count")
+    starts = [x.place(at) for at in lines[0].breaks if keyed and x.low < at < x.high]
+    breaks = [tag("line.break", x1=at, x2=at, y1=y.start, y2=y.end) for at in starts]
+    drawn = picture(title, x, y, x_title, [breaks, (_curve(line, x, y) for line in lines)])
+    key = legend((swatch(line.colour), line.label) for line in lines) if keyed and len(lines) > 1 else None
+    return figure(title, drawn, key, note("× marks NaN or infinity.") if len(ys) < len(xs) else None)
+
+
+def y_ruler(low: float, high: float, unit: str = "") -> Ruler:
+    return scales.fit(low, high, (HEIGHT - BOTTOM, TOP), unit, widen=True)
+
+
+def x_span(y: Ruler) -> tuple[float, float]:
+    return 14 + CHARACTER_WIDTH * max(4, *(len(label) for _, label in y.ticks)), WIDTH - RIGHT
+
+
+def picture(title: str, x: Ruler, y: Ruler, x_title: str, content: Content) -> Markup:
     grid = [
         (
             tag("line.grid", x1=x.start, x2=x.end, y1=y.place(value), y2=y.place(value)),
@@ -47,20 +61,16 @@ def chart(title: str, lines: Sequence[Curve], x_title: str, *, unit: str = "", k
         )
         for value, label in y.ticks
     ]
-    starts = [x.place(at) for at in lines[0].breaks if keyed and x.low < at < x.high]
-    picture = tag(
+    return tag(
         "svg.chart",
         grid,
         x_labels(x, y.start + 17),
         tag("text.x", x_title, x=(x.start + x.end) / 2, y=HEIGHT - 5),
-        (tag("line.break", x1=at, x2=at, y1=y.start, y2=y.end) for at in starts),
-        (_curve(line, x, y) for line in lines),
+        content,
         viewBox=f"0 0 {WIDTH} {HEIGHT}",
         role="img",
         aria_label=shorten(title, 120),
     )
-    key = legend((swatch(line.colour), line.label) for line in lines) if keyed and len(lines) > 1 else None
-    return figure(title, picture, key, note("× marks NaN or infinity.") if len(ys) < len(xs) else None)
 
 
 def x_labels(x: Ruler, y: float) -> list[Markup]:

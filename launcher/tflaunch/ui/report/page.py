@@ -10,7 +10,7 @@ from tflaunch import __version__
 from tflaunch.sweep.results import Results
 from tflaunch.text import duration, plural
 from tflaunch.ui import describe, starts, sweeps
-from tflaunch.ui.report import curves, timeline, workers
+from tflaunch.ui.report import curves, settings, timeline, workers
 from tflaunch.ui.report.markup import Content, Markup, badge, bar, legend, note, shorten, swatch, table, tag
 from tflaunch.ui.report.subjects import ReportedRun, Selection
 
@@ -20,13 +20,14 @@ MAX_FINDINGS = 20
 
 
 def render(selection: Selection) -> str:
-    runs = selection.runs[:MAX_RUNS]
+    winners = {winner.run for outcome in selection.sweeps if (winner := outcome.winner())}
+    runs = sorted(sorted(selection.runs, key=lambda run: run.name not in winners)[:MAX_RUNS], key=lambda run: run.index)
     title = ", ".join(selection.names) if len(selection.names) <= 3 else plural(len(selection.runs), "run")
     if len(runs) == 1 and not selection.sweeps:
         body: Content = [tag("h1", title, badge(runs[0].summary.state)), _run(runs[0], alone=True)]
     else:
         body = [tag("h1", title), [_sweep(outcome, runs) for outcome in selection.sweeps], _several(runs)]
-    omitted = f"Only the first {MAX_RUNS} of {len(selection.runs):,} runs are drawn. Name others to see them."
+    omitted = f"Only {MAX_RUNS} of {len(selection.runs):,} runs are drawn. Name others to see them."
     footer = tag("footer", f"Written by tflaunch {__version__} on {time.strftime('%Y-%m-%d at %H:%M %Z')}.")
     main = tag("main", body, note(omitted) if len(selection.runs) > MAX_RUNS else None, footer)
     style = files(__package__).joinpath("style.css").read_text(encoding="utf-8")
@@ -144,4 +145,4 @@ def _sweep(outcome: Results, runs: Sequence[ReportedRun]) -> Markup:
         if lines
     ]
     points = table("sweep", [*header[:after], "", *header[after:]], rows)
-    return _section(f"Sweep {outcome.sweep.name}", points, tag("dl.findings", findings))
+    return _section(f"Sweep {outcome.sweep.name}", points, tag("dl.findings", findings), settings.effects(outcome))

@@ -60,7 +60,7 @@ class Run:
 
     def portable(self, path: str) -> str:
         """A name for a path that means the same on every host. Each keeps the run and the project elsewhere."""
-        for prefix, root in self._roots.items():
+        for prefix, root in sorted(self._roots.items(), key=lambda item: -len(item[1])):  # either may hold the other
             if Path(path).is_relative_to(root):
                 return f"{prefix}:{Path(path).relative_to(root)}"
         return f"/:{path}"

@@ -21,7 +21,7 @@ from typing import Any
 from tflaunch.store import disks
 from tflaunch.worker.core.frames import call_site
 from tflaunch.worker.core.runtime import per_run, run
-from tflaunch.worker.files import aliases, names, places
+from tflaunch.worker.files import aliases, names, own_folder, places
 from tflaunch.worker.files.board import Arrival, Claim, board, inside
 from tflaunch.worker.files.waiting import PATIENCE, Wait, looks, pending
 
@@ -57,6 +57,7 @@ _memory = per_run(_Memory)
 
 def begin(kind: str, *given: Any, detail: str = "") -> Change | None:
     """The change that a call is about to make to these paths. None if it concerns nobody else."""
+    own_folder.before_change(kind, *given)
     if inside.get() or None in (paths := list(map(names.local_path, given))):
         return None
     asker, last = places.asker(), str(paths[-1])

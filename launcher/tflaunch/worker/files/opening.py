@@ -10,7 +10,7 @@ from itertools import takewhile
 from typing import Any
 
 from tflaunch.worker.core.runtime import per_run, run
-from tflaunch.worker.files import handles, lockstep, names
+from tflaunch.worker.files import handles, lockstep, names, own_folder
 from tflaunch.worker.files.board import inside
 from tflaunch.worker.files.call import Call
 from tflaunch.worker.files.handles import Handle, watched
@@ -51,6 +51,7 @@ def open_file(original: Any, file: Any, mode: Any = "r", *args: Any, **kwargs: A
 
 def _begin(kind: str, file: Any, *, is_new: bool) -> lockstep.Change | None:
     """None for a pipe or a device, and for a large file that is changed in place, which all workers then change."""
+    own_folder.before_change(kind, file)
     if inside.get():
         return None
     if (

@@ -140,7 +140,7 @@ class Data(Description):
 @functools.cache
 def _moving_folders() -> re.Pattern[str]:
     """Matches the project and the run, which each host keeps elsewhere, and each attempt's temporary names."""
-    ours = map(re.escape, (run.settings.run_dir, str(run.project)))
+    ours = map(re.escape, sorted((run.settings.run_dir, str(run.project)), key=len, reverse=True))
     return re.compile(f"^({'|'.join(ours)}|{re.escape(tempfile.gettempdir())}/[^/]+)|{_TEMPORARY}")
 
 
