@@ -44,7 +44,7 @@ def collect(host: HostSetup) -> Iterator[FromAgent]:
     began, paths = (host.paths.internal / "began").stat().st_mtime_ns, host.paths
     ours = {paths.internal, paths.logs, paths.checkpoints, host.checkpoints}
     ours |= {paths.outputs} if host.workspace else set()  # which the working folder leads to
-    for root in (paths.root, Path(host.folder)):
+    for root in () if host.config.get("is_searcher") else (paths.root, Path(host.folder)):
         for folder, names, files in os.walk(root):
             if "pyvenv.cfg" in files:
                 files = names[:] = []

@@ -14,10 +14,10 @@ from tflaunch import fence, processes
 from tflaunch.agent import machine, network, usage
 from tflaunch.agent.fork_client import ForkClient
 from tflaunch.agent.outputs import LogStream
-from tflaunch.agent.ports import Reservation
 from tflaunch.agent.preparation import HostSetup
 from tflaunch.agent.workers import FROZEN_TIME, WorkerProcess
 from tflaunch.clock import Clock
+from tflaunch.ports import Reservation
 from tflaunch.wire import messages, reports
 from tflaunch.wire.channel import Channel, Poller
 from tflaunch.wire.messages import FromAgent

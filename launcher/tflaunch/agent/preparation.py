@@ -141,7 +141,10 @@ class HostSetup:
                 self._send({"type": "notice", "level": "info", "message": f"{self.name}: {news}"})
             yield
         try:
-            self._send({"type": "need", "names": copy.needed()})
+            needed = copy.needed()
+            # Beside its chief, a searcher would put files back that the search has changed.
+            is_beside = self.config.get("is_searcher") and not self.workspace
+            self._send({"type": "need", "names": [] if is_beside else needed})
             while not self.has_files:
                 yield
             copy.pin_sources(self.paths, self.config["launch"])

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from tflaunch import __version__
-from tflaunch.cli import checks, control, inspect, project, start, studies
+from tflaunch.cli import checks, control, inspect, project, start, studies, tuning
 
 app = typer.Typer(
     name="tflaunch",
@@ -18,7 +18,7 @@ app = typer.Typer(
 # Options end at the script's name, so that all after it reaches the script untouched.
 _SCRIPT_LAST = {"allow_interspersed_args": False}
 
-for _launcher in (start.up, checks.verify, studies.sweep, start.worker):
+for _launcher in (start.up, checks.verify, studies.sweep, tuning.tune, start.worker):
     app.command(context_settings=_SCRIPT_LAST)(_launcher)
 _COMMANDS: list[Callable[..., None]] = [
     *(inspect.status, inspect.ls, inspect.logs, studies.report),

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from tflaunch.cli import options
+from tflaunch.cli import options, tuning
 from tflaunch.runs.flags import Flags, Workers
 from tflaunch.store import runs
 
@@ -43,7 +43,10 @@ def restart(
     from tflaunch.cli.watching import Viewer
     from tflaunch.runs import following, settings, starting
 
-    paths, viewer = runs.find(name), Viewer()
+    paths = runs.find(name)
+    if paths.search.exists():
+        tuning.resume(paths, workers, fresh=fresh, detach=detach)
+    viewer = Viewer()
     follower = following.RunFollower(paths)  # from before the restart, so that none of its events is missed
     starting.restart(paths, settings.for_restart(paths, workers), fresh=fresh)
     viewer.follow(follower, from_start=True, detach=detach)

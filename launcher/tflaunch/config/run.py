@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tflaunch.wire.settings import Training
+from tflaunch.wire.settings import Search, Training
 
 FORMAT = 1
 LOCALHOST = "localhost"
@@ -75,6 +75,7 @@ class RunConfig:
     in_allocation: bool = False  # the hosts are the nodes of the Slurm job in which the supervisor runs
     external: bool = False  # each worker is a `tflaunch worker` that another system has started
     own_folder: bool = False  # whether it works in a `Workspace`, and not in the project
+    search: Search | None = None
     remote: Remote = field(default_factory=Remote)
     training: Training = field(default_factory=Training)
 
@@ -86,6 +87,10 @@ class RunConfig:
     def has_remote_hosts(self) -> bool:
         """Hosts behind SSH, which share no files with the supervisor."""
         return not (self.in_allocation or self.external or all(host.is_local for host in self.hosts))
+
+    @property
+    def is_searcher(self) -> bool:
+        return bool(self.search and self.search.searcher)
 
     @property
     def own_script(self) -> str:

@@ -69,10 +69,12 @@ class Pool:
     def live(self) -> list[Job]:
         return list(self._live)
 
-    def adopt(self, job: Job) -> None:
-        """Follow a run that an earlier command has started."""
+    def adopt(self, job: Job, *, from_start: bool = False) -> None:
+        """Follow a run that has been started already."""
         hosts = stored.config(job.paths).hosts
-        self._live[job] = _Live(_follower(job.paths)[0], hosts)
+        self._live[job] = _Live(
+            following.RunFollower(job.paths, cached=False) if from_start else _follower(job.paths)[0], hosts
+        )
         if self._roster and job.takes_seat:
             self._roster.seating.occupy(hosts)
 

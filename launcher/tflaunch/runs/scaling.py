@@ -20,6 +20,8 @@ def scale(paths: RunPaths, workers: int) -> tuple[int, str]:
     if summary.raw:
         raise UsageError(f"{name} runs under --raw, so it has no checkpoints and would start over.")
     config = stored.config(paths)
+    if config.search:
+        raise UsageError(f"{name} is part of a search. Use `tflaunch down`, then `restart --workers {workers}`.")
     if config.external:
         raise UsageError(f"{name} has the size that its TF_CONFIG gives it.")
     if (backend := registry.named(config.scheduler)) and backend.FIXED_SIZE:
@@ -39,7 +41,7 @@ def _await_size(follower: RunFollower, request: Scale) -> tuple[int, str]:
             launched |= taken and event["type"] == "attempt"
             if event["type"] == "request":
                 later = event["request"]
-                if later["type"] == "stop":
+                if later["type"] != "scale":
                     return EXIT_CODES["stopped"], f"is being stopped, so it does not go to {wanted}"
                 if taken and later["workers"] != request["workers"]:
                     return 1, f"does not go to {wanted}, because a later `scale` has asked for {later['workers']}"

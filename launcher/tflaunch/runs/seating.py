@@ -59,6 +59,10 @@ class Seating:
         stand_ins = [name for name in up if name not in self._counts][: len(gone & self._counts.keys())]
         return [name for name in up if name in self._counts] + stand_ins
 
+    @property
+    def hosts_in_use(self) -> int:
+        return len(self._usable())
+
     def size(self, without: Iterable[str] = ()) -> int:
         """The seats that are not lost, taken or not."""
         return sum(len(self._seats[name]) for name in self._usable(without))

@@ -105,6 +105,8 @@ def for_restart(paths: RunPaths, workers: int | None) -> RunConfig:
     config = stored.config(paths)
     if config.external:
         raise UsageError(f"{config.name} was started by `tflaunch worker`. The same commands continue it.")
+    if config.is_searcher:
+        raise UsageError(f"{config.name} is a searcher. Continue its search with `tflaunch restart {paths.root.stem}`.")
     if config.in_allocation and not config.scheduler and not slurm.in_allocation():
         raise UsageError(f"{config.name} ran in a Slurm allocation. Get one, as with salloc, and restart it there.")
     _check_files(config)

@@ -39,6 +39,7 @@ class RunPaths:
     env = _Inside(".tflaunch/env.json")
     summary_cache = _Inside(".tflaunch/summary.json")
     reserve = _Inside(".tflaunch/reserve")
+    search = _Inside(".tflaunch/search.json")  # the settings of `tune`, in the folder of its chief
     slurm_job = _Inside(".tflaunch/job.json")
     kubernetes_launch = _Inside(".tflaunch/kubernetes.json")
     supervisor_lock = _Inside(".tflaunch/supervisor.lock")

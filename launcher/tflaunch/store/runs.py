@@ -142,7 +142,7 @@ def _requests(paths: RunPaths, *, take: bool) -> list[UserRequest]:
             if take:
                 path.unlink()
             match message := json.loads(data):
-                case {"type": "stop"} | {"type": "scale", "workers": int()}:
+                case {"type": "stop"} | {"type": "scale", "workers": int()} | {"type": "abort", "message": str()}:
                     messages.append(cast(UserRequest, message))
     with suppress(OSError):
         if length := paths.supervisor_lock.stat().st_size:

@@ -15,7 +15,7 @@ LOSS_POINTS = 120
 MAX_NOTICES = 50
 MAX_MARKS = 8
 _PRIVATE = {"launched", "attempt_pace", "losses", "loss_stride", "loss_count", "epoch_step"}
-_PRIVATE |= {"plans", "void_fits", "marks", "halted_at", "is_recovering"}
+_PRIVATE |= {"plans", "void_fits", "marks", "halted_at", "is_recovering", "search", "has_searched"}
 
 
 @dataclass
@@ -107,6 +107,8 @@ class Summary:
     notices: list[str] = field(default_factory=list)
     files: list[str] = field(default_factory=list)  # what Keras wrote for the script
     trackers: dict[str, str] = field(default_factory=dict)  # the ids of its tracker runs, and notes on them
+    search: reports.Searching | None = None  # the latest word of a chief of `tune` that is still there
+    has_searched: bool = False
     sharing: list[reports.Shared] = field(default_factory=list)
     shares: list[int] | None = None  # each rank's weight in a batch, once an epoch of the latest attempt has ended
     straggler: reports.Straggler | None = None
@@ -142,6 +144,8 @@ class Summary:
         if self.updated and event["type"] != "supervisor":
             self.elapsed += max(0.0, event["time"] - self.updated)
         self.updated = event["time"]
+        if event["type"] in ("supervisor", "attempt", "failure", "again"):
+            self.search = None
         match event["type"]:
             case "run":
                 self.name, self.script, self.created = event["name"], event["script"], event["time"]
@@ -184,6 +188,8 @@ class Summary:
                 self.files = [*(path for path in self.files if path != event["path"]), event["path"]][-MAX_NOTICES:]
             case "tracker":
                 self.trackers[event["name"]] = event["id"]
+            case "search":
+                self.search, self.has_searched = event, True
             case "sharing":
                 self._note_sharing(event)
             case "shares":

@@ -61,7 +61,7 @@ def plan(
         "against_nccl": against_nccl(seats),
         "folder_ids": folder_ids,
         "history": (len(summary.failures), summary.elapsed),
-        "trackers": summary.trackers,
+        "trackers": {} if context.config.is_searcher else summary.trackers,  # its next attempt has other trials
         "plans": summary.plans,
         "void_fits": summary.void_fits,
         "training": asdict(context.config.training),
@@ -113,6 +113,7 @@ def send(
         neighbours=sorted(neighbours or ()),
         common_disks=sorted(theirs.intersection(agent.facts["disks"])),
         training=Training(**plan["training"]),
+        search=agent.context.config.search,
     )
     workers: list[WorkerStart] = []
     for rank, share in shares.items():

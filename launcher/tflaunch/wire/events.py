@@ -24,7 +24,14 @@ class Scale(TypedDict):
     id: NotRequired[str]  # by which a waiting `tflaunch scale` knows its own
 
 
-UserRequest = Stop | Scale  # what a command leaves in the run's folder
+class Abort(TypedDict):
+    """End the run as failed."""
+
+    type: Literal["abort"]
+    message: str
+
+
+UserRequest = Stop | Scale | Abort  # what a command leaves in the run's folder
 
 
 class _Stamped(TypedDict, total=False):

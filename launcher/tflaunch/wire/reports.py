@@ -163,6 +163,20 @@ class Tracker(Stamped):
     id: str
 
 
+SearchStage = Literal["open", "over"]
+
+
+class Searching(Stamped):
+    """The chief of `tflaunch tune` waits for searchers, or needs them no longer."""
+
+    type: Literal["search"]
+    stage: SearchStage
+    library: str
+    ports: list[int]
+    folder: str  # its run folder
+    joined: list[int]  # the searchers that have taken part
+
+
 class Shared(TypedDict):
     """How a step is shared out among the workers."""
 
@@ -229,6 +243,6 @@ class Leaving(TypedDict):
     type: Literal["exec", "interrupted"]
 
 
-Journaled = Epoch | Checkpoint | Resumed | FirstStep | File | Tracker | Sharing | Shares | Device | Notice
+Journaled = Epoch | Checkpoint | Resumed | FirstStep | File | Tracker | Searching | Sharing | Shares | Device | Notice
 ToAgent = ImportEnv | Leaving
 Report = Progress | Done | Stopped | Error | Again | Journaled | ToAgent | BoardLine

@@ -9,6 +9,7 @@ from typing import Any
 ALLREDUCE_PROGRAM = "<allreduce>"  # in place of a script: the one that `doctor` runs, which every host has
 INPUT_MODES = ("slice", "shard", "own")
 SETTINGS_VARIABLE = "TFLAUNCH_WORKER_SETTINGS"
+SEARCH_SECRET_VARIABLE = "TFLAUNCH_SEARCH_SECRET"  # by which a chief and its searchers know each other
 
 
 @dataclass
@@ -28,6 +29,20 @@ class Training:
     shares: str = "even"  # "even", "auto", or a number for each rank, as in "3,1"
     compress: str = "none"
     probe: tuple[int, int] | None = None  # for `verify`: the steps to record, and how far to nudge the weights
+
+
+@dataclass
+class Search:
+    """A run's part in `tflaunch tune`."""
+
+    id: str
+    searcher: int = 0  # counted from 1. The chief has 0.
+    hosts: int = 1  # how many the searchers are on
+    address: str = "127.0.0.1"  # the chief's
+    peers: list[str] = field(default_factory=list)  # addresses that may reach the chief's ports, beside loopback
+    port_range: tuple[int, int] | None = None
+    ports: list[int] = field(default_factory=list)  # for a searcher: those that the chief has taken
+    chiefs_folder: str = ""  # for a searcher that has the chief's disk: the chief's run folder
 
 
 @dataclass
@@ -52,8 +67,10 @@ class WorkerSettings:
     neighbours: list[int] = field(default_factory=list)  # the other ranks that have one of this host's disks
     common_disks: list[str] = field(default_factory=list)  # those disks
     training: Training = field(default_factory=Training)
+    search: Search | None = None
 
     @classmethod
     def from_json(cls, text: str) -> WorkerSettings:
         data = json.loads(text)
-        return cls(**{**data, "training": Training(**data["training"])})
+        search = data["search"] and Search(**data["search"])
+        return cls(**{**data, "training": Training(**data["training"]), "search": search})

@@ -116,11 +116,6 @@ class Woke(TypedDict):
     seconds: float
 
 
-class Abort(TypedDict):
-    type: Literal["abort"]
-    message: str
-
-
 class Admitted(TypedDict):
     """A host is ready, and has the same versions as the others."""
 
@@ -135,7 +130,7 @@ class Skip(TypedDict):
     past: int
 
 
-Input = Tick | Woke | Abort | Admitted | Skip | events.UserRequest | peers.Pause | messages.HostNews
+Input = Tick | Woke | Admitted | Skip | events.UserRequest | peers.Pause | messages.HostNews
 
 
 @dataclass(frozen=True)

@@ -114,6 +114,8 @@ class Saver:
 
     def save(self, fit: int, capture: Capture, logs: Any, *, end: bool = False, wait: bool = False) -> None:
         """`capture(packer)` gives the checkpoint's content. It runs now, and the rest in the background."""
+        if run.is_searcher:  # its next attempt may be given any trial, and must not find another's weights
+            return
         if numbers(logs).get("loss", 0) is None:
             advice = "A lower learning rate, gradient clipping or a look at the data may help"
             run.notice(f"the loss is NaN or infinite, so no checkpoint replaces the last good one. {advice}")

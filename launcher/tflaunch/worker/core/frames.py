@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any
 
 FRAMEWORKS = ("tensorflow", "keras", "tf_keras")
+TUNERS = ("keras_tuner", "optuna")
 PACKAGE = f"{Path(os.path.abspath(__file__)).parents[2]}{os.sep}"
 STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 

@@ -42,6 +42,10 @@ class Run:
         return self.rank == min(self.settings.sharers, default=self.rank)
 
     @property
+    def is_searcher(self) -> bool:
+        return bool(self.settings.search and self.settings.search.searcher)
+
+    @property
     def is_verifying(self) -> bool:
         """Whether this is one of the trials of `tflaunch verify`."""
         return bool(self.settings.training.probe)

@@ -24,8 +24,20 @@ def _entropy(bits: int = 128) -> int:
     frame = caller("random", "numpy")
     site = (frame.f_globals.get("__name__", ""), frame.f_code.co_name)
     _draws()[site] += 1
-    key = repr((run.settings.training.seed, site, _draws()[site])).encode()
+    key = repr((_given().get("trial", run.settings.training.seed), site, _draws()[site])).encode()
     return int.from_bytes(hashlib.shake_128(key).digest((bits + 7) // 8), "big") >> (-bits % 8)
+
+
+def reseed(trial: str) -> None:
+    """Begin the global generators, and those without a seed, anew from a trial's name."""
+    _given()["trial"] = trial
+    _draws().clear()
+    number = int.from_bytes(hashlib.shake_128(trial.encode()).digest(4), "big") >> 1
+    random.seed(number)
+    if module := sys.modules.get("numpy.random"):
+        module.seed(number)
+    if module := sys.modules.get("tensorflow"):
+        module.random.set_seed(number)
 
 
 def seed_python(original: Any, self: random.Random, a: Any = None, *args: Any, **kwargs: Any) -> None:

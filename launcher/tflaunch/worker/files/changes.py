@@ -40,7 +40,7 @@ def make(signature: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
             handles.note_written(change)
         return result
 
-    return lockstep.once(change, perform)
+    return lockstep.once(change, perform, usual=call.get("dst") if original.__name__ == "copytree" else None)
 
 
 def remove(signature: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -89,7 +89,7 @@ def move(signature: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         with suppress(OSError):
             shutil.rmtree(source) if os.path.isdir(source) and not os.path.islink(source) else os.unlink(source)
 
-    result = lockstep.once(change, perform, tidy=drop_source)
+    result = lockstep.once(change, perform, tidy=drop_source, usual=call.get("dst") if goes_inside else None)
     handles.let_go(source)
     handles.let_go(target)
     return result
@@ -106,16 +106,17 @@ def write(signature: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         return call()
     if source := names.local_path(call.get("src")):
         change.paths[-1] = _inside(source, change.paths[-1])
-    return _write(change, call)
+    written = call.get(call.last)
+    return _write(change, call, (written, None) if original.__name__ == "urlretrieve" else change.paths[-1])
 
 
-def _write(change: Change, perform: Callable[[], Any]) -> Any:
+def _write(change: Change, perform: Callable[[], Any], usual: Any = None) -> Any:
     def noted() -> Any:
         result = perform()
         handles.note_written(change)
         return result
 
-    result = lockstep.once(change, noted)
+    result = lockstep.once(change, noted, usual=usual)
     handles.let_go(change.paths[-1], below=False)
     return result
 

@@ -28,6 +28,7 @@ class _StandIn:
 
 
 _stand_ins = per_run(dict[str, _StandIn])
+appended = per_run(dict[str, int])  # for each log of a searcher, where the lines begin that the chief does not have
 
 
 class Handle:
@@ -49,7 +50,11 @@ class Handle:
             return (is_lowest or claim.rank == run.rank) and change.is_ordered and not claim.is_closed
 
         try:
-            size = lockstep.once(change, perform, overrule=is_still_open)
+            size = lockstep.once(change, perform, overrule=is_still_open, usual=0)
+            if run.is_searcher and change.kind == "append":
+                appended().setdefault(os.path.realpath(self.path), size)
+            elif run.is_searcher:
+                appended().pop(os.path.realpath(self.path), None)
             if not change.is_mine:
                 self._stand_in = _stand_ins()[self.path] = copy or self._make_stand_in(size)
                 self._stand_in.users += 1

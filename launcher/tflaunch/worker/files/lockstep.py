@@ -21,7 +21,7 @@ from typing import Any
 from tflaunch.store import disks
 from tflaunch.worker.core.frames import call_site
 from tflaunch.worker.core.runtime import per_run, run
-from tflaunch.worker.files import aliases, names, own_folder, places
+from tflaunch.worker.files import aliases, names, own_folder, places, rerun
 from tflaunch.worker.files.board import Arrival, Claim, board, inside
 from tflaunch.worker.files.waiting import PATIENCE, Wait, looks, pending
 
@@ -100,12 +100,17 @@ def once(
     *,
     overrule: Callable[[Claim], bool] = lambda claim: False,
     tidy: Callable[[], None] = lambda: None,
+    usual: Any = None,
 ) -> Any:
     """What `perform` gives or raises on the one worker that calls it, unless this one finds it must `overrule` that.
 
-    `tidy` is called if another worker has succeeded with other paths than this one's.
+    `tidy` is called if another worker has succeeded with other paths than this one's. `usual` stands for the result of a
+    change that the chief of a search has made long before.
     """
     with inside.set(True):
+        if rerun.is_done(change.kind, change.paths):
+            change.is_mine = False
+            return usual
         if not (board().is_needed if change.is_ordered else board().peers):
             return perform()
         claim = _gather(change) if change.is_ordered else _claim_at_once(change)

@@ -129,6 +129,20 @@ def flush_texts() -> None:
             file.flush()
 
 
+def share_logs() -> None:
+    """At the start of a search: the text files that are open for writing become logs, which all processes add to."""
+    flush_texts()
+    for file in [file for file in _texts() if not file.closed and file.mode in ("w", "wt")]:
+        if path := names.local_path(file.name):
+            with suppress(OSError), inside.set(True):
+                is_own = os.path.samestat(os.fstat(file.fileno()), os.stat(path))
+                if is_own or handles.may_be_held(path):
+                    with open(path, "ab") as end:
+                        os.dup2(end.fileno(), file.fileno(), inheritable=False)
+                        handles.appended()[os.path.realpath(path)] = end.tell()
+    handles.let_go(os.sep)
+
+
 def carry_over(path: str, other: str) -> None:
     """If the script holds this text file open, put its lines at the end of the other, and have it write on there."""
     for file in list(_texts()):

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from tflaunch.worker.core.frames import PACKAGE, STANDARD_LIBRARY, is_user_file
+from tflaunch.worker.core.frames import PACKAGE, STANDARD_LIBRARY, TUNERS, is_user_file
+from tflaunch.worker.core.runtime import run
 
 # For each call, outermost first: its function, its line, its instruction, and the first one that can follow that.
 Place = list[tuple[str, int, int, int]]
@@ -52,7 +53,8 @@ def asker() -> Asker:
         if file == _PATCH or file.startswith(FILES) or _passes_on(frame, first):
             continue
         through_tempfile |= is_direct and package == "tempfile"
-        if package in _OWN_WAY or (is_direct and package == "tflaunch"):
+        is_tuners = package in TUNERS and run.settings.search  # which then share their files among processes
+        if package in _OWN_WAY or is_tuners or (is_direct and package == "tflaunch"):
             return Asker(False, through_tempfile)
         if package in ("keras", "tflaunch") or is_user_file(file):
             break

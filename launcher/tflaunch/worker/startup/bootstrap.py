@@ -22,6 +22,7 @@ from tflaunch.worker.files import looks
 from tflaunch.worker.files.board import board
 from tflaunch.worker.files.history import history
 from tflaunch.worker.patches import registry
+from tflaunch.worker.search import role
 from tflaunch.worker.startup import script, warm
 
 
@@ -51,6 +52,8 @@ def start(agent_fd: int, argv: list[str], preload: warm.Preload | None) -> None:
     history().begin()
     looks.begin()
     board().watch()
+    if role.is_given():
+        role.prepare()
     registry.install()
     if preload:
         board().is_needed = True

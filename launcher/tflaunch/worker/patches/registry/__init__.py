@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 from types import ModuleType
 from typing import Any
 
-from tflaunch.worker.core.frames import FRAMEWORKS
+from tflaunch.worker.core.frames import FRAMEWORKS, TUNERS
 from tflaunch.worker.core.runtime import per_run, run
 from tflaunch.worker.core.upstream import refuse_missing
 from tflaunch.worker.patches.registry import for_files, for_python, for_verify
@@ -20,7 +20,8 @@ from tflaunch.worker.patches.registry.patch import Missing, Patch, Table
 # Names groups of patches to leave out. It is for tests, which show that each is needed and that the checks notice.
 SWITCH = "TFLAUNCH_DISABLE_CORRECTIONS"
 _OF_PYTHON = ("bz2", "logging.handlers", "sqlite3", "tarfile", "urllib.request", "zipfile")
-PACKAGES = (*_OF_PYTHON, "h5py", "numpy", "numpy.random", "pandas", *FRAMEWORKS, "clearml", "mlflow", "wandb")
+_TRACKERS = ("clearml", "mlflow", "wandb")
+PACKAGES = (*_OF_PYTHON, "h5py", "numpy", "numpy.random", "pandas", *FRAMEWORKS, *_TRACKERS, *TUNERS)
 
 _patched = per_run(set[str])
 
@@ -45,6 +46,10 @@ def _own_table(package: str) -> Table:
             from tflaunch.worker.patches.registry.for_mlflow import PATCHES
         case "wandb":
             from tflaunch.worker.patches.registry.for_wandb import PATCHES
+        case "keras_tuner":
+            from tflaunch.worker.patches.registry.for_keras_tuner import PATCHES
+        case "optuna":
+            from tflaunch.worker.patches.registry.for_optuna import PATCHES
         case _:
             return for_python.TABLES.get(package, {})
     return PATCHES
@@ -72,7 +77,8 @@ def install() -> None:
         import wrapt
 
         for package in PACKAGES:
-            wrapt.register_post_import_hook(_on_import, package)
+            if package not in TUNERS or run.settings.search:
+                wrapt.register_post_import_hook(_on_import, package)
 
 
 def _on_import(module: ModuleType) -> None:

@@ -12,6 +12,9 @@ class Reservation:
         self._sockets = _bind_within(count, *span) if span else [_bind(0) for _ in range(count)]
         self.ports: list[int] = [held.getsockname()[1] for held in self._sockets]
 
+    def release_one(self, port: int) -> None:
+        self._sockets[self.ports.index(port)].close()
+
     def release(self) -> None:
         for held in self._sockets:
             held.close()

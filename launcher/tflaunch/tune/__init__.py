@@ -1,0 +1,1 @@
+"""`tflaunch tune`: a chief and its searchers, each an ordinary run of one worker."""
