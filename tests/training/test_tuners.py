@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from lab import made_once, thorough, until
+from lab import made_once, thorough, until, warnings_in
 from searches import whole_search
 
 
@@ -71,29 +71,60 @@ def test_under_up_keras_tuner_gives_the_trials_of_plain_python(lab, plain, fault
     assert lab.status()["restarts"] == len(faults)
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize("storage", [None, "sqlite:///study.db"])
-@pytest.mark.parametrize("killed_at", [None, 2])
-def test_under_up_optuna_gives_the_trials_of_plain_python(lab, storage, killed_at):
-    source = f"""
-        import optuna
-        def objective(trial):
-            keras.utils.set_random_seed(0)
-            model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
-            model.compile(keras.optimizers.SGD(trial.suggest_float("rate", 1e-3, 0.1, log=True)), "mse")
-            rows = np.random.normal(size=(64, 3))
-            loss = model.fit(rows, rows.sum(1), epochs=2, verbose=0).history["loss"][-1]
-            if (trial.number, os.environ.get("TFLAUNCH_RANK"), os.environ.get("TFLAUNCH_ATTEMPT")) == ({killed_at}, "1", "0"):
+OPTUNA = """
+    import json, optuna, sys
+    RANK, WORLD = (int(os.environ.get(f"TFLAUNCH_{name}", 0)) for name in ("RANK", "WORLD_SIZE"))
+    def objective(trial):
+        def report(epoch, logs):
+            if (trial.number, epoch, RANK == WORLD - 1, os.environ.get("TFLAUNCH_ATTEMPT")) == (killed, 0, True, "0"):
                 os.kill(os.getpid(), 9)
-            return loss
-        sampler = optuna.samplers.TPESampler(seed=0, n_startup_trials=2)
-        study = optuna.create_study(storage={storage!r}, study_name="rates", sampler=sampler, load_if_exists=True)
-        study.optimize(objective, n_trials=4)
-        assert all(one.state.name == "COMPLETE" for one in study.trials), study.trials
-        print("found", [value for one in study.trials for value in (one.params["rate"], one.value)])
-    """
-    script = lab.script(source)
-    alone = lab.python(script)
-    (lab.project / "study.db").unlink(missing_ok=True)
-    found = [json.loads(one.rpartition("found ")[2].splitlines()[0]) for one in (alone, lab.run("up", "-n", 2, script))]
-    assert found[1] == pytest.approx(found[0], rel=1e-4) and len(found[0]) == 8
+            trial.report(logs["loss"], epoch)
+            if trial.should_prune():
+                raise optuna.TrialPruned
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
+        model.compile(keras.optimizers.SGD(trial.suggest_float("rate", 1e-3, 0.1, log=True)), "mse")
+        rows, callback = np.random.normal(size=(64, 3)), keras.callbacks.LambdaCallback(on_epoch_end=report)
+        return model.fit(rows, rows.sum(1), epochs=3, verbose=0, callbacks=[callback]).history["loss"][-1]
+
+    kind, killed = sys.argv[1], int(sys.argv[2])
+    journal = lambda: optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend("study.db"))
+    study = optuna.create_study(
+        storage=None if kind == "memory" else journal() if kind == "journal" else "sqlite:///study.db",
+        study_name=None if kind == "unnamed" else "rates",
+        sampler=optuna.samplers.TPESampler(seed=0, n_startup_trials=2),
+        pruner=optuna.pruners.MedianPruner(n_startup_trials=1, n_warmup_steps=1),
+        load_if_exists=kind == "continued",
+    )
+    study.enqueue_trial({"rate": 0.02})
+    study.optimize(objective, n_trials=5)
+    figures = [[one.state.value, one.params["rate"], one.value, *one.intermediate_values.values()] for one in study.trials]
+    print("found", json.dumps([len(optuna.get_all_study_names(study._storage)), *sum(figures, [])]))
+"""
+
+
+@pytest.mark.parametrize(
+    ("kind", "killed"),
+    [
+        ("sqlite", 3),
+        *(
+            thorough(*one)
+            for one in [("sqlite", -1), ("memory", -1), ("memory", 3), ("unnamed", 3), ("journal", 3), ("continued", 8)]
+        ),
+    ],
+)
+def test_under_up_optuna_gives_the_trials_of_plain_python(lab, kind, killed):
+    script, stored = lab.script(OPTUNA), lab.project / "study.db"
+    if kind == "continued":
+        lab.python(script, kind, killed)
+    before = stored.read_bytes() if stored.exists() else b""
+    alone = lab.python(script, kind, killed)
+    stored.write_bytes(before)
+    if kind == "journal":
+        assert "Use `tflaunch tune`, or keep the study in SQLite" in lab.run(
+            "up", "-n", 2, script, kind, killed, code=1
+        )
+    output = lab.run("up", "-n", 1 if kind == "journal" else 2, script, kind, killed)
+    found = [json.loads(one.rpartition("found ")[2].splitlines()[0]) for one in (alone, output)]
+    assert found[1] == pytest.approx(found[0], rel=1e-4) and " pruned." in alone
+    assert lab.status()["restarts"] == (killed >= 0) and not warnings_in(output)

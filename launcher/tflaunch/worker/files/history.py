@@ -55,6 +55,10 @@ class History:
         if run.settings.neighbours and disks.disk_of(of or rest[0]) in run.settings.common_disks:
             board().post("note", note)
 
+    def earlier(self, kind: str) -> list[tuple[Any, ...]]:
+        """The notes of earlier attempts since the last fresh start, each with its attempt first."""
+        return self._records[kind]
+
     def repeats(self, kind: str, path: str) -> bool:
         """Whether an earlier attempt has made, removed or moved this path, and this one comes to that just now."""
         is_first = (kind, path) not in self._done

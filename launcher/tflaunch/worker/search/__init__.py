@@ -1,1 +1,1 @@
-"""`tflaunch tune` inside a worker: the chief hands out the trials of a tuner, and each searcher trains them alone."""
+"""The tuners. Under `tflaunch tune` the chief hands out their trials, and each searcher trains its own alone."""

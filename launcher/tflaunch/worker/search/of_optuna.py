@@ -11,7 +11,7 @@ from optuna.trial import TrialState
 from tflaunch.worker.core.frames import arguments_of
 from tflaunch.worker.core.local import Local
 from tflaunch.worker.core.runtime import per_run, run
-from tflaunch.worker.search import role
+from tflaunch.worker.search import role, storages
 from tflaunch.worker.search.chief import Chief
 from tflaunch.worker.search.line import Message
 from tflaunch.worker.search.searcher import IDLE_PAUSE, Searcher
@@ -67,13 +67,11 @@ def optimize(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def _check_storage(storage: Any) -> None:
-    url = getattr(getattr(getattr(storage, "_backend", storage), "engine", None), "url", None)
-    file = (url.database or ":memory:") if url is not None and url.get_backend_name() == "sqlite" else None
     is_apart = role.search().hosts > 1
-    if type(storage).__name__ == "InMemoryStorage" or file == ":memory:":
+    if storages.is_in_memory(storage):
         fix = ON_A_SERVER if is_apart else 'Give `create_study` a storage, such as storage="sqlite:///study.db"'
         run.refuse(f"the Optuna study is kept in memory, which the searchers cannot share. {fix}")
-    if file and is_apart:
+    if storages.is_sqlite(storage) and is_apart:
         run.refuse(f"the Optuna study is kept in SQLite, which searchers on several hosts cannot share. {ON_A_SERVER}")
 
 
@@ -99,6 +97,7 @@ def _take_trials(searcher: Searcher, optimize: Any, study: Any, arguments: dict[
 
 
 def _has_trial(study: Any, given: Message) -> bool:
+    study.get_trials(deepcopy=False)  # the storage's cache must know a trial before it can be changed
     with suppress(KeyError):
         tag = study._storage.get_trial(given["id"]).system_attrs.get(TAG)
         return bool((study.study_name, tag) == (given["study"], role.search().id))

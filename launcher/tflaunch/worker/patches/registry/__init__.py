@@ -77,7 +77,7 @@ def install() -> None:
         import wrapt
 
         for package in PACKAGES:
-            if package not in TUNERS or run.settings.search:
+            if package != "keras_tuner" or run.settings.search:  # its table loads gRPC
                 wrapt.register_post_import_hook(_on_import, package)
 
 
