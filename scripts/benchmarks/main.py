@@ -15,6 +15,7 @@ import growth
 import reading
 import real_jobs
 import steps
+import trials
 from figures import table
 
 PARTS = {
@@ -34,6 +35,9 @@ PARTS = {
     "reading": reading.images,
     "status": growth.status,
     "growth": growth.tenfold,
+    "sweep": trials.sweep,
+    "tune": trials.tune,
+    "many-points": trials.many_points,
 }
 
 

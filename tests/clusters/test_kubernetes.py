@@ -326,3 +326,18 @@ def test_training_loses_a_pod_and_ends_with_the_single_process_weights(lab, name
     for rank in (0, 1):
         (result,) = kubelet.folder.glob(f"*/app/result-{rank}.npz")
         assert largest_gap(weights(result), weights(lab.project / "result-0.npz")) < 1e-5
+
+
+@pytest.mark.thorough
+def test_the_points_of_a_parallel_sweep_are_jobs_side_by_side(lab, kubelet):
+    source = """
+        import os, time
+        open(f"/checkpoints/began-{os.environ['A']}", "w").close()
+        while not all(os.path.exists(f"/checkpoints/began-{other}") for other in "12"):
+            time.sleep(0.02)
+        print("score=" + os.environ["A"])
+    """
+    output = lab.run(
+        "sweep", "--parallel", 2, "--best", "score:max", "--env-grid", "A=1,2", lab.write("point.py", source)
+    )
+    assert "(point-sweep-1.2), with the highest score" in output and "/checkpoints/point-sweep-1.2-" in output

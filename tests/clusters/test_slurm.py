@@ -194,3 +194,48 @@ def test_inside_an_allocation_no_spec_is_needed(slurm, light):
     assert "on n02 with 1 threads" in light.run("logs", "--rank", 3)
     assert "ran in a Slurm allocation" in light.run("restart", "--fresh", code=2)
     assert "several copies" in light.run("--nodes=2", TFLAUNCH, "up", "job.py", program="srun", code=2)
+
+
+POINT = """
+    import os, sys, time
+    with open("mine.txt", "w") as file:
+        print(os.environ["A"], os.environ["SLURM_JOB_ID"], os.environ["SLURMD_NODENAME"], file=file)
+    open(f"{sys.argv[1]}/began-{os.environ['A']}", "w").close()
+    while not all(os.path.exists(f"{sys.argv[1]}/began-{other}") for other in "12"):
+        time.sleep(0.02)
+"""
+
+
+def written_by_points(lab):
+    return [path.read_text().split() for path in sorted(lab.home.glob("runs/*/outputs/mine.txt"))]
+
+
+def test_the_points_of_a_parallel_sweep_are_jobs_side_by_side(slurm, light, tmp_path):
+    light.write("cluster.yaml", "slurm: {nodes: 1}")
+    light.run("sweep", "--parallel", "auto", "--env-grid", "A=1,2,3", light.write("job.py", POINT), tmp_path)
+    values, jobs, _ = zip(*written_by_points(light), strict=True)
+    assert values == ("1", "2", "3") and len(set(jobs)) == 3 and not (light.project / "mine.txt").exists()
+
+
+@pytest.mark.thorough
+def test_inside_an_allocation_points_and_searchers_share_its_nodes(slurm, light, tmp_path):
+    (light.project / "cluster.yaml").unlink()
+    salloc = "--nodes=2", "--ntasks-per-node=1", TFLAUNCH
+    grid = "--parallel", 2, "--env-grid", "A=1,2", light.write("job.py", POINT), tmp_path
+    light.run(*salloc, "sweep", *grid, program="salloc")
+    assert [node for *_, node in written_by_points(light)] == ["n01", "n02"]
+    study = """
+        import optuna, os, time
+        def objective(trial):
+            open("on-" + os.environ["SLURMD_NODENAME"], "w").close()
+            while not (os.path.exists("on-n01") and os.path.exists("on-n02")):
+                time.sleep(0.02)
+            return trial.number
+        journal = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend("study.log"))
+        study = optuna.create_study(storage=journal)
+        study.optimize(objective, n_trials=3)
+        print("found", [one.value for one in study.trials])
+    """
+    assert "found [0.0, 1.0, 2.0]" in light.run(
+        *salloc, "tune", "-n", 2, light.write("study.py", study), program="salloc"
+    )

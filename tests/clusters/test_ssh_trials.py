@@ -54,17 +54,19 @@ def test_a_host_that_is_down_is_left_out_until_it_is_back(light, hosts, tmp_path
     source = """
         import os, socket, sys, time
         open(f"{sys.argv[1]}/on-{socket.gethostname()}", "w").close()
-        while not os.path.exists(f"{sys.argv[1]}/on-h2"):
+        while not os.path.exists(f"{sys.argv[1]}/go"):
             time.sleep(0.02)
     """
     light.write("cluster.yaml", json.dumps(hosts.spec("h1", "h2", {"host": "h3", "spare": True})))
     hosts.crash("h2")
     hosts.crash("h3")
     sweep = light.start("sweep", "--parallel", 2, "--env-grid", "A=1,2,3,4", light.write("waits.py", source), tmp_path)
-    until((tmp_path / "on-h1").exists)
+    until(lambda: "h2 cannot be used: nothing accepts ssh there" in sweep.stdout.readline())
     hosts.start("h2")
-    output = light.finish(sweep)
-    assert "h2 cannot be used: nothing accepts ssh there" in output and "h2 is back" in output
+    until(lambda: "h2 is back" in sweep.stdout.readline())
+    (tmp_path / "go").touch()
+    light.finish(sweep)
+    assert sorted(path.name for path in tmp_path.glob("on-*")) == ["on-h1", "on-h2"]
 
 
 def reaches(lab, prefix, address, port):
@@ -109,7 +111,7 @@ def test_the_chief_of_a_search_finds_the_files_of_all_hosts(lab, hosts, tmp_path
 
     outputs = lab.home / "runs/search-1/outputs"
     trials = whole_search(outputs)
-    assert len(trials) == 6 and sum("tuner/trial_id" in trial["values"] for trial in trials) == 2
+    assert len(trials) == 15 and sum("tuner/trial_id" in trial["values"] for trial in trials) == 5
     assert {trial["host"] for trial in trials} == {"h1", "h2", "h3"} - ({"h3"} if fault != "none" else set())
     assert Counter((outputs / "trials.log").read_text().split()) == Counter(trial["id"] for trial in trials)
     until(lambda: not any(map(hosts.strays, hosts.names)), 60)

@@ -39,7 +39,7 @@ def test_a_trials_score_does_not_depend_on_its_searcher(lab):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize(("kind", "count"), [("GridSearch", 4), ("Hyperband", 6)])
+@pytest.mark.parametrize(("kind", "count"), [("GridSearch", 4), ("Hyperband", 15)])
 def test_a_search_goes_on_after_its_chief_is_killed(lab, kind, count):
     command = lab.start("tune", "-n", 2, lab.copy("search.py"), kind, "*:1:epoch:hold")
     until((lab.project / "*:1:epoch:hold").exists)

@@ -51,6 +51,8 @@ class Seating:
         host = self._hosts[name]
         count = self._counts[name] or min(capacity(host, found, self._cores), max(self._counts.values()))
         self._seats[name] = placement.divide(host, found.machine, count, self._cores)
+        if name in self.lost and not host.spare:  # it may have been missing when the seats were dealt
+            self._counts[name] = count
         self.lost.discard(name)
 
     def _usable(self, without: Iterable[str] = ()) -> list[str]:

@@ -55,7 +55,7 @@ class Tuner(getattr(keras_tuner, kind)):
         super().on_trial_end(trial)
 
 
-size = {"max_epochs": 3} if kind == "Hyperband" else {"max_trials": 4 if kind == "RandomSearch" else None}
+size = {"max_epochs": 4, "factor": 2} if kind == "Hyperband" else {"max_trials": 4 if kind == "RandomSearch" else None}
 tuner = Tuner(build, "val_loss", seed=5, directory="tuning", project_name="small", overwrite=True, **size)
 tuner.search_space_summary()
 tuner.search(x[:64], y[:64], epochs=2, validation_data=(x[64:], y[64:]), verbose=0)

@@ -53,7 +53,8 @@ def asker() -> Asker:
         if file == _PATCH or file.startswith(FILES) or _passes_on(frame, first):
             continue
         through_tempfile |= is_direct and package == "tempfile"
-        is_tuners = package in TUNERS and run.settings.search  # which then share their files among processes
+        # Under `tune` they share their files among processes themselves, and Optuna's locks must always be real.
+        is_tuners = (package in TUNERS and run.settings.search) or (package == "optuna" and run.world == 1)
         if package in _OWN_WAY or is_tuners or (is_direct and package == "tflaunch"):
             return Asker(False, through_tempfile)
         if package in ("keras", "tflaunch") or is_user_file(file):
