@@ -122,3 +122,17 @@ def test_sqlite_across_hosts_is_refused_with_the_fix(light, hosts):
     source = "import optuna\noptuna.create_study(storage='sqlite:///study.db').optimize(lambda trial: 0, n_trials=2)"
     output = light.run("tune", "-n", 2, light.write("study.py", source), code=1)
     assert "SQLite, which searchers on several hosts cannot share" in output and "postgresql://" in output
+
+
+@pytest.mark.thorough
+def test_a_stopped_search_goes_on_from_its_own_state_and_not_from_the_projects(lab, hosts, tmp_path):
+    lab.python(lab.copy("search.py"), "RandomSearch")
+    for name in ("results.jsonl", "trials.log"):
+        (lab.project / name).unlink()
+    lab.write("cluster.yaml", json.dumps(hosts.spec("h1", "h2", env={"GATES": str(tmp_path)})))
+    command = lab.start("tune", "-n", 2, "search.py", "RandomSearch", "*:1:epoch:hold")
+    until((tmp_path / "*:1:epoch:hold").exists)
+    lab.run("down")
+    lab.finish(command, 130)
+    lab.run("restart")
+    assert {trial["host"] for trial in whole_search(lab.home / "runs/search-1/outputs")} <= {"h1", "h2"}

@@ -141,10 +141,7 @@ class HostSetup:
                 self._send({"type": "notice", "level": "info", "message": f"{self.name}: {news}"})
             yield
         try:
-            needed = copy.needed()
-            # Beside its chief, a searcher would put files back that the search has changed.
-            is_beside = self.config.get("is_searcher") and not self.workspace
-            self._send({"type": "need", "names": [] if is_beside else needed})
+            self._send({"type": "need", "names": copy.needed(keep_changes=self.config.get("is_search", False))})
             while not self.has_files:
                 yield
             copy.pin_sources(self.paths, self.config["launch"])

@@ -46,7 +46,8 @@ class ProjectCopy:
         name = os.path.relpath(path, self.root)
         return name in self._index and self._index[name][1] == self._stamp(name)
 
-    def needed(self) -> list[str]:
+    def needed(self, *, keep_changes: bool = False) -> list[str]:
+        """With `keep_changes`, a file that has changed only here is not put back."""
         with suppress(OSError, ValueError):
             self._index = json.loads((self._state / "index.json").read_bytes())
         for name in self._index.keys() - self._files.keys():
@@ -57,6 +58,8 @@ class ProjectCopy:
                 for folder in path.parents:
                     if self.folder in folder.parents:
                         folder.rmdir()
+        if keep_changes:
+            return [name for name, source in self._files.items() if self._index.get(name, [None])[0] != source]
         return [name for name, source in self._files.items() if self._index.get(name) != [source, self._stamp(name)]]
 
     def receive(self, chunk: FileChunk) -> None:

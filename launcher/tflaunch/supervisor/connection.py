@@ -101,6 +101,7 @@ class Connection:
             "patient": host.is_local and not config.external,
             "cores": host.cores,
             "own_folder": config.own_folder,
+            "is_search": bool(config.search),
             "is_searcher": config.is_searcher,
         }
         if (shipment := context.shipment) and not host.is_local:

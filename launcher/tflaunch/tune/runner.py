@@ -40,7 +40,9 @@ class Runner:
         self._is_watched = False
         if paths:
             self._claim(paths)
-        self._roster = Roster(replace(base, name=runs.likely_name(base)), env, self._tell, survey=True)
+        # A new search finds the project on the hosts as it is here, and one that goes on as it has left it.
+        visit = replace(base, name=runs.likely_name(base), search=base.search if paths else None)
+        self._roster = Roster(visit, env, self._tell, survey=True)
         self._count = base.workers or self._roster.capacity(base.cores)
         self._roster.lay_out(self._count, base.cores)
         self._stops, self._heeded = following.StopSignals(), 0

@@ -154,6 +154,7 @@ class ConfigureOrder(TypedDict):
     patient: bool  # whether to bear the supervisor's silence
     cores: int | None
     own_folder: bool  # whether the workers start in a `Workspace`
+    is_search: bool  # whose state may lie in files that were sent with the project
     is_searcher: bool  # whose files go to its chief, and not to the supervisor
     # For a host that shares no files with the supervisor:
     workdir: NotRequired[str]
