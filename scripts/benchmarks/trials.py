@@ -15,11 +15,11 @@ SCRIPT = SUBJECTS / "small_trials.py"
 RATES = [number / 1000 for number in range(1, 9)]
 
 
-def _loops(bench: Bench, *shares: list[float]) -> float:
+def _loops(bench: Bench, epochs: int, *shares: list[float]) -> float:
     """A shell loop on a core of its own for each share of the trials."""
-    began, loop = time.perf_counter(), 'for rate in $2; do "$0" "$1" --rate "$rate" || exit; done'
+    began, loop = time.perf_counter(), 'for rate in $2; do "$0" "$1" --rate "$rate" --epochs "$3" || exit; done'
     commands = [
-        (*on_cores(core), "sh", "-c", loop, sys.executable, SCRIPT, " ".join(map(str, rates)))
+        (*on_cores(core), "sh", "-c", loop, sys.executable, SCRIPT, " ".join(map(str, rates)), epochs)
         for core, rates in enumerate(shares)
     ]
     if any(process.wait() for process in [bench.start(*command) for command in commands]):
@@ -33,17 +33,18 @@ def _sweep(bench: Bench, *args: object, **env: object) -> float:
 
 
 def sweep(repeats: int) -> Iterator[Figure]:
-    with Bench() as bench:
-        grid = "rate=" + ",".join(map(str, RATES))
-        measures = {
-            "ours": partial(_sweep, bench, "--parallel", 2, "--arg-grid", grid, SCRIPT),
-            "loop": partial(_loops, bench, RATES),
-            "loops": partial(_loops, bench, RATES[:4], RATES[4:]),
-        }
-        times = interleave(repeats, measures)
-    measure = "8 trials of a small MLP, `sweep --parallel 2`"
-    yield Figure(measure, "A shell loop on one core", "s", times["ours"], times["loop"], at_most=0.55)
-    yield Figure(measure, "Two shell loops of 4, on one core each", "s", times["ours"], times["loops"])
+    grid = "rate=" + ",".join(map(str, RATES))
+    for epochs, length in ((10, "ten epochs"), (1, "one epoch")):
+        with Bench() as bench:
+            measures = {
+                "ours": partial(_sweep, bench, "--parallel", 2, "--arg-grid", grid, SCRIPT, "--epochs", epochs),
+                "loop": partial(_loops, bench, epochs, RATES),
+                "loops": partial(_loops, bench, epochs, RATES[:4], RATES[4:]),
+            }
+            times = interleave(repeats, measures)
+        measure = f"8 trials of {length}, `sweep --parallel 2`"
+        yield Figure(measure, "A shell loop on one core", "s", times["ours"], times["loop"], at_most=0.55)
+        yield Figure(measure, "Two shell loops of 4, on one core each", "s", times["ours"], times["loops"])
 
 
 def _by_hand(bench: Bench) -> float:
