@@ -31,17 +31,6 @@ def assert_same(lab, hosts, undisturbed):
     lab.assert_no_processes()
 
 
-def refuses(prefix, lab, address, port):
-    probe = (
-        f"import socket, sys; s = socket.socket(); s.settimeout(1); sys.exit(s.connect_ex(({address!r}, {port})) != 0)"
-    )
-    outer, lab.prefix = lab.prefix, prefix
-    try:
-        return lab.start("-c", probe, program=sys.executable).wait() == 1
-    finally:
-        lab.prefix = outer
-
-
 @pytest.mark.parametrize(
     ("entries", "more", "after"),
     [
@@ -53,8 +42,8 @@ def refuses(prefix, lab, address, port):
 def test_the_chiefs_host_is_destroyed(lab, hosts, undisturbed, entries, more, after):
     watcher = start(lab, hosts, *entries, ports="21000-21010", **more)
     until(lambda: list(lab.folder().glob("checkpoints/step-000000054-*")))
-    assert refuses(hosts.inside("h4"), lab, hosts.address("h2"), 21000)
-    assert not refuses(hosts.inside("h3"), lab, hosts.address("h2"), 21000)
+    assert not lab.reaches(hosts.inside("h4"), hosts.address("h2"), 21000)
+    assert lab.reaches(hosts.inside("h3"), hosts.address("h2"), 21000)
     hosts.destroy("h1")
     lab.finish(watcher)
     status = lab.status()
@@ -131,6 +120,6 @@ def test_a_local_run_is_closed_to_other_hosts(lab, hosts, options):
     lab.write("cluster.yaml", "ports: 21000-21001")
     lab.run("up", "--detach", *options, script)
     until((lab.project / "listening").exists)
-    assert not refuses(hosts.inside("h1"), lab, "198.18.0.1", 21005), "the test's own route works"
-    assert all(refuses(hosts.inside("h1"), lab, address, 21000) for address in ("198.18.0.1", "fd18::1"))
-    assert not refuses(hosts.controller, lab, "127.0.0.1", 21000)
+    assert lab.reaches(hosts.inside("h1"), "198.18.0.1", 21005), "the test's own route works"
+    assert all(not lab.reaches(hosts.inside("h1"), address, 21000) for address in ("198.18.0.1", "fd18::1"))
+    assert REACH(hosts.controller, lab, "127.0.0.1", 21000)

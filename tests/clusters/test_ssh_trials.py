@@ -69,17 +69,6 @@ def test_a_host_that_is_down_is_left_out_until_it_is_back(light, hosts, tmp_path
     assert sorted(path.name for path in tmp_path.glob("on-*")) == ["on-h1", "on-h2"]
 
 
-def reaches(lab, prefix, address, port):
-    probe = (
-        f"import socket, sys; s = socket.socket(); s.settimeout(1); sys.exit(s.connect_ex(({address!r}, {port})) != 0)"
-    )
-    outer, lab.prefix = lab.prefix, prefix
-    try:
-        return lab.start("-c", probe, program=sys.executable).wait() == 0
-    finally:
-        lab.prefix = outer
-
-
 @pytest.mark.parametrize(
     "fault",
     [
@@ -100,8 +89,8 @@ def test_the_chief_of_a_search_finds_the_files_of_all_hosts(lab, hosts, tmp_path
     assert {one["KERASTUNER_ORACLE_IP"] for one in seen} == {hosts.address("h1")}
     oracle = int(seen[0]["KERASTUNER_ORACLE_PORT"])
     for port in (oracle, oracle - 1):
-        assert reaches(lab, hosts.inside("h2"), hosts.address("h1"), port)
-        assert not reaches(lab, hosts.inside("h4"), hosts.address("h1"), port)
+        assert lab.reaches(hosts.inside("h2"), hosts.address("h1"), port)
+        assert not lab.reaches(hosts.inside("h4"), hosts.address("h1"), port)
     if fault == "destroyed":
         hosts.destroy("h3")
     elif fault == "cut off":
@@ -136,3 +125,33 @@ def test_a_stopped_search_goes_on_from_its_own_state_and_not_from_the_projects(l
     lab.finish(command, 130)
     lab.run("restart")
     assert {trial["host"] for trial in whole_search(lab.home / "runs/search-1/outputs")} <= {"h1", "h2"}
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("is_chief_lost", [False, True])
+def test_searchers_on_several_hosts_share_a_storage_server(light, hosts, tmp_path, is_chief_lost):
+    serve = "import optuna; optuna.storages.run_grpc_proxy_server(optuna.storages.InMemoryStorage(), host='198.18.0.1', port=13000)"
+    light.start("-c", serve, program=sys.executable)
+    until(lambda: light.reaches(hosts.controller, "198.18.0.1", 13000))
+    source = """
+        import optuna, os, socket, sys, time
+        def objective(trial):
+            x = trial.suggest_float("x", 0, 1)
+            open(f"{sys.argv[1]}/on-{socket.gethostname()}", "w").close()
+            while not os.path.exists(f"{sys.argv[1]}/go"):
+                time.sleep(0.02)
+            open(f"trial-{trial.number}", "w").write(repr(x))
+            return x
+        study = optuna.create_study(storage=optuna.storages.GrpcStorageProxy(host="198.18.0.1", port=13000), study_name="s")
+        study.optimize(objective, n_trials=5)
+        assert [one.value for one in study.trials] == [float(open(f"trial-{number}").read()) for number in range(5)]
+        print("found", len({one.value for one in study.trials}))
+    """
+    light.write("cluster.yaml", json.dumps(hosts.spec("h1", "h2", "h3")))
+    command = light.start("tune", "-n", 3, light.write("study.py", source), tmp_path)
+    until(lambda: len(list(tmp_path.glob("on-*"))) == 3 or command.poll() is not None)
+    if is_chief_lost:
+        hosts.destroy("h1")
+        until(lambda: light.status("study-1")["attempt"] == 1)
+    (tmp_path / "go").touch()
+    assert "found 5" in light.finish(command)

@@ -118,6 +118,11 @@ class Lab:
         """Stock Keras in one process, with none of tflaunch loaded."""
         return self.run(*args, program=sys.executable, **options)
 
+    def reaches(self, prefix, address, port):
+        """Whether a connection can be made from the network that `prefix` enters."""
+        probe = f"import socket; s = socket.socket(); s.settimeout(1); print(s.connect_ex(({address!r}, {port})))"
+        return subprocess.check_output([*prefix, sys.executable, "-c", probe], text=True).strip() == "0"
+
     def status(self, *name):
         return json.loads(self.run("status", *name, "--json"))
 
