@@ -3,7 +3,6 @@
 import fnmatch
 import json
 import os
-import sys
 from pathlib import Path
 
 import pytest
@@ -122,4 +121,4 @@ def test_a_local_run_is_closed_to_other_hosts(lab, hosts, options):
     until((lab.project / "listening").exists)
     assert lab.reaches(hosts.inside("h1"), "198.18.0.1", 21005), "the test's own route works"
     assert all(not lab.reaches(hosts.inside("h1"), address, 21000) for address in ("198.18.0.1", "fd18::1"))
-    assert REACH(hosts.controller, lab, "127.0.0.1", 21000)
+    assert lab.reaches(hosts.controller, "127.0.0.1", 21000)
