@@ -120,7 +120,8 @@ class Lab:
 
     def reaches(self, prefix, address, port):
         """Whether a connection can be made from the network that `prefix` enters."""
-        probe = f"import socket; s = socket.socket(); s.settimeout(1); print(s.connect_ex(({address!r}, {port})))"
+        family = "AF_INET6" if ":" in address else "AF_INET"
+        probe = f"import socket; s = socket.socket(socket.{family}); s.settimeout(1); print(s.connect_ex(({address!r}, {port})))"
         return subprocess.check_output([*prefix, sys.executable, "-c", probe], text=True).strip() == "0"
 
     def status(self, *name):

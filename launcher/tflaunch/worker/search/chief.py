@@ -76,7 +76,8 @@ class Chief:
 
     def _is_through(self) -> bool:
         with self.lock:
-            role.state().is_over = not self.present and (bool(self.error) or self._trials.is_over())
+            if not self.present and (self.error or self._trials.is_over()):
+                role.end()
             return role.state().is_over
 
     def _release_all(self) -> None:

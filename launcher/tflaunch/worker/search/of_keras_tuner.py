@@ -97,7 +97,7 @@ class _Client:
 
 def serve(original: Any, oracle: Any) -> None:
     if role.state().earlier == "over":
-        role.state().is_over = True
+        role.end()
         return
     chief, port = Chief(), role.ports()[1]
     trials = _Trials(oracle, chief)

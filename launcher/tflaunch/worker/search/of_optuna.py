@@ -59,7 +59,7 @@ def optimize(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         searcher = Searcher()
         searcher.work(lambda: _take_trials(searcher, original, self, arguments))
     elif role.state().earlier == "over":
-        role.state().is_over = True
+        role.end()
     else:
         _check_storage(self._storage)
         chief = Chief()

@@ -73,6 +73,10 @@ def prepare() -> None:
     os.environ["KERASTUNER_ORACLE_PORT"] = str(ports()[1])
 
 
+def end() -> None:
+    state().is_over = True
+
+
 def begin() -> bool:
     """At a call that searches. False for all but the script's first, which the chief then makes alone."""
     if state().has_begun:
