@@ -1,6 +1,7 @@
 """Watching a run from a terminal, and what signals then mean."""
 
 import signal
+from functools import partial
 from typing import NoReturn
 
 import typer
@@ -33,7 +34,7 @@ class Viewer:
                 raise typer.Exit
 
         def poll() -> tuple[Summary, list[Event]]:
-            self._stops.pass_on(paths)
+            self._stops.pass_on(partial(following.stop, paths))
             return follower.poll()
 
         summary = watch(paths.root, poll, from_start=from_start, detached=lambda: self._hung_up)

@@ -110,7 +110,12 @@ class StopSignals:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: setattr(self, "count", self.count + 1))
 
-    def pass_on(self, paths: RunPaths) -> None:
-        if self._passed_on < self.count:
+    @property
+    def is_pending(self) -> bool:
+        return self._passed_on < self.count
+
+    def pass_on(self, stop_with: Callable[..., None]) -> None:
+        """Call `stop_with(force=...)`, if a signal has come since the last time."""
+        if self.is_pending:
             self._passed_on = self.count
-            stop(paths, force=self.count > 1)
+            stop_with(force=self.count > 1)

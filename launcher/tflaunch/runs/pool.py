@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Protocol
 
 from tflaunch.config.run import HostConfig
@@ -49,7 +49,7 @@ class _Live:
 class Update:
     job: Job
     summary: Summary
-    events: list[Event] = field(default_factory=list)
+    events: list[Event]
     is_over: bool = False  # the run has ended, and the pool will not start it again
 
 
@@ -59,7 +59,7 @@ class Pool:
         self.waiting: deque[Job] = deque()
         self._live: dict[Job, _Live] = {}
         self._stuck_since: float | None = None
-        self._is_stopping = False
+        self.is_stopping = False
 
     @property
     def is_busy(self) -> bool:
@@ -80,7 +80,7 @@ class Pool:
 
     def stop(self, *, force: bool) -> None:
         self.waiting.clear()
-        self._is_stopping = True
+        self.is_stopping = True
         for job in self._live:
             following.stop(job.paths, force=force)
 
@@ -95,7 +95,7 @@ class Pool:
             del self._live[job]
             if self._roster and job.takes_seat:
                 self._roster.seating.give_back(live.hosts)
-            if goes_on := not self._is_stopping and self._must_move(job, live, summary):
+            if goes_on := not self.is_stopping and self._must_move(job, live, summary):
                 self.waiting.appendleft(job)
             yield Update(job, summary, events, is_over=not goes_on)
 
@@ -124,7 +124,7 @@ class Pool:
         return [host] if (host := self._roster.seating.first_seat()) else None
 
     def _start(self, job: Job, hosts: list[HostConfig] | None) -> None:
-        follower, failures = _follower(job.paths) if _has_journal(job.paths) else (None, 0)
+        follower, failures = _follower(job.paths) if job.paths.has_events else (None, 0)
         job.start(hosts, fresh=job.needs_fresh_start)
         self._live[job] = _Live(follower or following.RunFollower(job.paths, cached=False), hosts or [], failures)
         self._stuck_since, job.needs_fresh_start = None, False
@@ -166,10 +166,6 @@ class Pool:
         self._roster.lose(lost)
         self._say(f"{job.paths.root.name} goes on elsewhere, without {', '.join(lost)}")
         return True
-
-
-def _has_journal(paths: RunPaths) -> bool:
-    return paths.journal.is_file() and paths.journal.stat().st_size > 0
 
 
 def _follower(paths: RunPaths) -> tuple[following.RunFollower, int]:

@@ -67,6 +67,11 @@ def is_held(lock: Path) -> bool:
     return False
 
 
+def is_environment(folder: str | Path) -> bool:
+    """A virtual environment, or one of conda's."""
+    return os.path.exists(os.path.join(folder, "pyvenv.cfg")) or os.path.isdir(os.path.join(folder, "conda-meta"))
+
+
 def is_at(path: Path, fd: int) -> bool:
     """Whether the path still leads to an open file. A disk's passing error does not count as a deletion."""
     try:

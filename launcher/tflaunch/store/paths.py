@@ -46,6 +46,10 @@ class RunPaths:
     requests = _Inside(".tflaunch/requests")
     written = _Inside(".tflaunch/written")  # notes of the files that each training call has written
 
+    @property
+    def has_events(self) -> bool:
+        return self.journal.is_file() and self.journal.stat().st_size > 0
+
     def agent_lock(self, host: str) -> Path:
         return self.internal / f"agent-{host}.lock"
 

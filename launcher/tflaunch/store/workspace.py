@@ -11,13 +11,12 @@ from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
-from tflaunch.store.files import append_record, locked, read_records
+from tflaunch.store.files import append_record, is_environment, locked, read_records
 from tflaunch.store.paths import RunPaths
 
 # A copy is safe even from a writer that tflaunch does not see, such as a subprocess. Sources are always copied.
 COPIED_BYTES = 2**26
 COPIED_FILES = 1000
-_OF_ENVIRONMENTS = ("pyvenv.cfg", "conda-meta")
 
 
 class Workspace:
@@ -117,8 +116,7 @@ class Workspace:
         return False
 
     def _is_linked_whole(self, folder: str) -> bool:
-        is_environment = any(os.path.exists(os.path.join(folder, mark)) for mark in _OF_ENVIRONMENTS)
-        return is_environment or os.path.basename(folder) == ".git" or self._holds_runs(folder)
+        return is_environment(folder) or os.path.basename(folder) == ".git" or self._holds_runs(folder)
 
     def _copy(self, source: str) -> None:
         """It is listed before it is in place, or a kill could leave it to pass for the run's own."""

@@ -151,9 +151,8 @@ class Supervisor:
         for request in runs.take_requests(self.paths):
             self.post(request)
             self.was_asked_to_stop |= request["type"] == "stop"
-            if (
-                not self.config.external and request["type"] != "abort"
-            ):  # by these, a waiting `scale` learns that it has been overridden
+            # By these, a waiting `scale` learns that it has been overridden.
+            if not self.config.external and request["type"] != "abort":
                 self.recorder.append({"type": "request", "request": request})
             if request["type"] == "scale":  # a later `restart` keeps the new size
                 self.config.workers = request["workers"]

@@ -62,7 +62,7 @@ class Sweep:
 
 def has_started(paths: RunPaths) -> bool:
     """One whose journal is lost still has its logs, and must not be deleted as if it had never begun."""
-    return (paths.journal.is_file() and paths.journal.stat().st_size > 0) or bool(paths.worker_logs())
+    return paths.has_events or bool(paths.worker_logs())
 
 
 def load(name: str) -> Sweep | None:

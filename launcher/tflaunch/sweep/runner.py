@@ -46,7 +46,6 @@ class Runner:
         self._points: dict[Job, Point] = {}
         self._write_at: float | None = None
         self._written_at = 0.0
-        self._is_stopping = False
         self._error: UsageError | None = None
 
     def run(self) -> int:
@@ -54,19 +53,17 @@ class Runner:
         for point in self._sweep.started():
             self._check_owner(point)
         self._pool = self._make_pool()
-        stops, heeded = following.StopSignals(), 0
+        stops = following.StopSignals()
         # The sweep outlives its terminal, as a run does. Unlike SIG_IGN, a handler is not handed down to workers.
         signal.signal(signal.SIGHUP, lambda *_: None)
         self._write()
         self._enrol()
         try:
             while self._pool.is_busy:
-                if heeded < stops.count:
-                    heeded = stops.count
-                    self._stop(force=heeded > 1)
+                stops.pass_on(self._pool.stop)
                 for update in self._pool.poll():
                     self._take(update)
-                if heeded == stops.count and not self._start_next() and self._pool.is_busy:
+                if not stops.is_pending and not self._start_next() and self._pool.is_busy:
                     time.sleep(POLL_INTERVAL)
                 self._view.refresh(self.results)
                 if self._write_at is not None and time.monotonic() >= self._write_at:
@@ -75,7 +72,7 @@ class Runner:
             self._write()
         if self._error:
             raise self._error
-        is_cut_short = self._is_stopping and self.results.state != "succeeded"
+        is_cut_short = self._pool.is_stopping and self.results.state != "succeeded"
         return EXIT_CODES["stopped" if is_cut_short else self.results.state]
 
     def _make_pool(self) -> Pool:
@@ -118,12 +115,8 @@ class Runner:
         row = self.results.rows[point.number - 1] = results.row(self._sweep, point)
         self._write_at = self._written_at + WRITE_PAUSE * len(self.results.rows)
         self._view.end(row, self.results)
-        if row.state == "stopped" and not self._is_stopping:  # by `tflaunch down`
-            self._stop(force=False)
-
-    def _stop(self, *, force: bool) -> None:
-        self._is_stopping = True
-        self._pool.stop(force=force)
+        if row.state == "stopped" and not self._pool.is_stopping:  # by `tflaunch down`
+            self._pool.stop(force=False)
 
     def _start_next(self) -> bool:
         """After a refusal no more points start, and those that run are seen to their end."""

@@ -13,6 +13,7 @@ from tflaunch import text
 from tflaunch.config.run import RunConfig
 from tflaunch.errors import UsageError
 from tflaunch.store import runs
+from tflaunch.store.files import is_environment
 
 IGNORE_FILES = (".gitignore", ".tflaunchignore")  # the later wins
 _NEVER = (".git", ".hg", "__pycache__", ".ipynb_checkpoints")
@@ -112,7 +113,7 @@ def _walk(shipment: Shipment, path: Path, rules: Rules | None, ancestors: frozen
         for child in sorted(path.iterdir()):
             if child.name in _NEVER or child == runs.runs_folder():
                 continue
-            if os.path.exists(child / "pyvenv.cfg") or os.path.isdir(child / "conda-meta"):
+            if is_environment(child):
                 shipment.left_out[child] = "the rule that environments stay here"
             elif rule := _ignoring_rule(child, rules or []):
                 shipment.left_out[child] = rule

@@ -45,7 +45,7 @@ class Runner:
         self._roster = Roster(visit, env, self._tell, survey=True)
         self._count = base.workers or self._roster.capacity(base.cores)
         self._roster.lay_out(self._count, base.cores)
-        self._stops, self._heeded = following.StopSignals(), 0
+        self._stops = following.StopSignals()
         signal.signal(signal.SIGHUP, lambda *_: None)  # the search outlives its terminal, as a sweep does
         self._chiefs, self._searchers = Pool(1, self._roster, self._tell), Pool(0, self._roster, self._tell)
         self._numbers: dict[Job, int] = {}
@@ -129,9 +129,7 @@ class Runner:
     # The rounds
 
     def poll(self) -> tuple[Summary, list[Event]]:
-        if self._heeded < self._stops.count:
-            self._heeded = self._stops.count
-            self._stop(force=self._heeded > 1)
+        self._stops.pass_on(self._stop)
         events: list[Event] = []
         for update in self._chiefs.poll():
             self._summary = update.summary
@@ -153,14 +151,16 @@ class Runner:
         events, self._news = [*events, *self._news], []
         return summary, events
 
-    def _stop(self, *, force: bool) -> None:
+    def _stop_searchers(self) -> None:
         self._serving, self._is_stopping = None, True
         self._searchers.stop(force=True)
+
+    def _stop(self, *, force: bool) -> None:
+        self._stop_searchers()
         self._chiefs.stop(force=force)
 
     def _fail(self, reason: str) -> None:
-        self._serving, self._is_stopping = None, True
-        self._searchers.stop(force=True)
+        self._stop_searchers()
         self._chiefs.waiting.clear()
         if self._chiefs.is_busy:
             runs.request(self.paths, {"type": "abort", "message": reason})

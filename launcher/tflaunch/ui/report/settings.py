@@ -4,7 +4,7 @@ import re
 from statistics import fmean
 
 from tflaunch.sweep.grid import Axis
-from tflaunch.sweep.results import NUMBER, Results
+from tflaunch.sweep.results import NUMBER, Results, Row
 from tflaunch.ui import describe, sweeps
 from tflaunch.ui.report import charts, scales
 from tflaunch.ui.report.markup import Content, Markup, note, shorten, tag
@@ -17,15 +17,16 @@ MAX_LABELS = 10
 
 def effects(outcome: Results) -> Content:
     """The metric of `--best`, or else those that lead the table."""
-    metrics = sweeps.shown_metrics(outcome)[: 1 if outcome.winner() else MAX_METRICS]
+    winner = outcome.winner()
+    metrics = sweeps.shown_metrics(outcome)[: 1 if winner else MAX_METRICS]
     varied = [axis for axis in outcome.sweep.axes if len(axis.values) > 1]
-    if not (figures := [one for metric in metrics for axis in varied if (one := _figure(outcome, metric, axis))]):
+    if not (figures := list(filter(None, (_figure(outcome, one, axis, winner) for one in metrics for axis in varied)))):
         return None
     said = "Each dot is a point that succeeded, and the line joins the means."
-    return [tag("div.charts", figures), note(said + " The large dot is the best." * bool(outcome.winner()))]
+    return [tag("div.charts", figures), note(said + " The large dot is the best." * bool(winner))]
 
 
-def _figure(outcome: Results, metric: str, axis: Axis) -> Markup | None:
+def _figure(outcome: Results, metric: str, axis: Axis, winner: Row | None) -> Markup | None:
     is_numeric = all(re.fullmatch(NUMBER, value) for value in axis.values)
     values, column = sorted(axis.values, key=float) if is_numeric else axis.values, outcome.sweep.axes.index(axis)
     places = {value: place for place, value in enumerate(values)}
@@ -43,7 +44,6 @@ def _figure(outcome: Results, metric: str, axis: Axis) -> Markup | None:
     for place, score, _ in dots:
         groups.setdefault(place, []).append(score)
     means = " ".join(f"{x.place(place):.1f},{y.place(fmean(groups[place])):.1f}" for place in sorted(groups))
-    winner = outcome.winner()
     marks = [
         tag(
             "circle.best" if row is winner else "circle",

@@ -106,9 +106,9 @@ class Sender:
         for root in list(self._roots):
             before, self._known[root] = self._known[root], self._look(root)
             for path, stamp in self._known[root].items():
-                is_given = workspace and workspace.is_as_given(str(path), copies)
-                is_oracles = root.startswith("trial ") and path.name == _ORACLES
-                if stamp != before.get(path) and not is_given and not is_oracles:
+                if stamp == before.get(path) or (root.startswith("trial ") and path.name == _ORACLES):
+                    continue
+                if not (workspace and workspace.is_as_given(str(path), copies)):
                     with suppress(FileNotFoundError):
                         self._send(root, path)
             if root.startswith("trial "):
