@@ -1,11 +1,30 @@
 """Run an unchanged Keras script on many workers.
 
-A script never has to import this package. A custom training loop can, for checkpoints and progress. Both functions do
-nothing outside tflaunch.
+`launch` starts a run from Python, and `Run` is what it returns. A script never has to import this package. A custom
+training loop can call `track` and `progress`, for checkpoints and progress. Both do nothing outside tflaunch.
 """
 
 __version__ = "0.1.0"
-__all__ = ["progress", "track"]
+__all__ = ["Run", "RunFailed", "Status", "UsageError", "launch", "progress", "track"]
+
+TYPE_CHECKING = False  # importing `typing` would take longer than all the rest
+if TYPE_CHECKING:
+    from tflaunch.api.launching import launch
+    from tflaunch.api.run import Run, Status
+    from tflaunch.errors import RunFailed, UsageError
+else:
+    _HOMES = {"launch": "api.launching", "Run": "api.run", "Status": "api.run", "RunFailed": "errors", "UsageError": "errors"}
+
+    def __getattr__(name: str) -> object:
+        """These are loaded on first use, since a host has neither them nor the packages that they need."""
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        import importlib
+
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
 
 
 def track(**objects: object) -> int:

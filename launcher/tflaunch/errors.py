@@ -16,6 +16,14 @@ class RunDeleted(OSError):
     """The folder of a run went away while a command followed it. Exit code 1."""
 
 
+class RunFailed(Exception):
+    """A run has not come to what was asked of it. `exit_code` is that of the command which asks the same."""
+
+    def __init__(self, message: str, exit_code: int = 1) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code
+
+
 @contextmanager
 def cannot(action: str, remedy: str = "") -> Iterator[None]:
     """Turn an OSError into "cannot ACTION: the system's reason. REMEDY"."""

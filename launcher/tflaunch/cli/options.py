@@ -9,6 +9,7 @@ import typer
 
 from tflaunch.runs.flags import Flags
 from tflaunch.store import runs
+from tflaunch.wire import targets
 
 
 def _run_names(incomplete: str) -> list[str]:
@@ -22,6 +23,10 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Detach = Annotated[bool, typer.Option("--detach", help="Return once the run has started.")]
 Command = Callable[..., None]
 WORKER_ONLY = ("checkpoint_dir", "checkpoint_keep")  # the other commands take these from the spec
+_AS_MODULE = typer.Option("-m", "--module", help="SCRIPT names a module, which runs as under `python -m`.")
+_MODULE = inspect.Parameter(
+    "module", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=Annotated[bool, _AS_MODULE]
+)
 
 
 def with_flags(*, but: tuple[str, ...]) -> Callable[[Command], Command]:
@@ -31,10 +36,12 @@ def with_flags(*, but: tuple[str, ...]) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def call(**given: Any) -> None:
+            if given.pop(_MODULE.name):
+                given["script"] = targets.of_module(given["script"])
             command(flags=Flags(**{name: given.pop(name) for name in shared}), **given)
 
         own = inspect.signature(command, eval_str=True).parameters.values()
-        every = (one for entry in own for one in (shared.values() if entry.name == "flags" else [entry]))
+        every = (one for entry in own for one in ([_MODULE, *shared.values()] if entry.name == "flags" else [entry]))
         call.__signature__ = inspect.Signature([one.replace(kind=one.KEYWORD_ONLY) for one in every])  # type: ignore[attr-defined]
         return call
 

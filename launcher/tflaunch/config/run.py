@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tflaunch.wire import targets
 from tflaunch.wire.settings import Search, Training
 
 FORMAT = 1
@@ -101,7 +102,7 @@ class RunConfig:
     def script_digest(self) -> str:
         """Of the script as it is now. Empty if it cannot be read."""
         with suppress(OSError):
-            return hashlib.sha256(Path(self.project, self.script).read_bytes()).hexdigest()
+            return hashlib.sha256(b"".join(map(Path.read_bytes, targets.files(self.script, self.project)))).hexdigest()
         return ""
 
     def to_json(self) -> bytes:

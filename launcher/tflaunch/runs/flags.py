@@ -42,7 +42,7 @@ Python = Annotated[
 
 @dataclass
 class Flags:
-    script: Annotated[str, Argument(help="The training script.", show_default=False)]
+    script: Annotated[str, Argument(help="The training script or notebook, or with -m the module.", show_default=False)]
     args: Annotated[list[str] | None, Argument(help="Passed to the script untouched.", show_default=False)] = None
     workers: Workers = None
     cluster: Cluster = None

@@ -12,6 +12,7 @@ from tflaunch.config.run import HostConfig, RunConfig
 from tflaunch.store import runs
 from tflaunch.supervisor import launches
 from tflaunch.transports import shipment
+from tflaunch.wire import targets
 
 FIRST_SHOWN_PORT = 20000
 
@@ -53,7 +54,7 @@ def describe(config: RunConfig, env: dict[str, str]) -> str:
             "",
             f"rank {worker.rank} on {worker.host.name}"
             + f": {text.plural(worker.share.threads, 'core')}, {device}" * worker.host.is_local,
-            f"  {shlex.join([worker.host.python, config.script, *config.args])}",
+            f"  {shlex.join([worker.host.python, *targets.words(config.script), *config.args])}",
             f"  TF_CONFIG={placement.tf_config(endpoints, worker.rank)}",
             *([] if worker.share.gpu is None else [f"  CUDA_VISIBLE_DEVICES={worker.share.gpu}"]),
             *(f"  {key}=***" for key in env),

@@ -16,10 +16,14 @@ from tflaunch.store import checkpoints, journal, ownership, runs, stored
 from tflaunch.store.files import write_atomically
 from tflaunch.store.paths import RunPaths
 from tflaunch.store.supervision import already_running, begin_journal, detach, header, supervisor_lock
+from tflaunch.wire import targets
 from tflaunch.wire.channel import encode
 
 
-def start(config: RunConfig, env: dict[str, str], folder: Path | None = None) -> RunPaths:
+def start(config: RunConfig, env: dict[str, str], folder: Path | None = None, *, call: bytes | None = None) -> RunPaths:
+    """`call` is what `calls.pack` has made of a function."""
+    if targets.kind(config.script) == "function" and call is None:
+        raise UsageError(f"there is no script {config.script}. Start a function from Python, with `tflaunch.launch`.")
     paths = runs.create(config.name, config.script, folder or runs.runs_folder())
     config = replace(config, name=paths.root.name, token=secrets.token_hex(4))
     try:
@@ -30,6 +34,8 @@ def start(config: RunConfig, env: dict[str, str], folder: Path | None = None) ->
                 if not _claim_checkpoint_dir(paths, config, is_new=True):
                     # No claim can be made from here, so the hosts get a name that no other run has.
                     config.checkpoint_dir = str(Path(str(config.checkpoint_dir)).with_name(config.run_id))
+                if call:
+                    write_atomically(paths.call, call)
                 write_atomically(paths.env, json.dumps(env).encode())
                 write_atomically(paths.journal, encode(header(config)))
                 write_atomically(paths.config, config.to_json())

@@ -30,12 +30,15 @@ class RunPaths:
     journal = _Inside("events.jsonl")
     checkpoints = _Inside("checkpoints")
     outputs = _Inside("outputs")  # what a run wrote in its working folder, where that was not the project itself
+    figures = _Inside("figures")  # the pictures that a notebook has shown
+    result = _Inside("result.pickle")  # what a function has returned
     workspace = _Inside("workspace")
     logs = _Inside("logs")
     supervisor_log = _Inside("logs/supervisor.log")
     # Scripts write their own files in the run's folder, so ours keep out of their way.
     internal = _Inside(".tflaunch")
     config = _Inside(".tflaunch/config.json")
+    call = _Inside(".tflaunch/call")  # a function with its arguments
     env = _Inside(".tflaunch/env.json")
     summary_cache = _Inside(".tflaunch/summary.json")
     reserve = _Inside(".tflaunch/reserve")

@@ -7,23 +7,34 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
+from tflaunch.wire import targets
+
 
 def digests(script: str) -> dict[str, str]:
     """By path from the project folder."""
-    root = Path(script).resolve().parent
+    root = targets.import_root(script, ".")
     found: dict[str, str] = {}
-    waiting = [Path(script).resolve()]
+    waiting = [path.resolve() for path in targets.files(script, ".")]
     while waiting:
         path = waiting.pop()
         if (name := os.path.relpath(path)) in found:
             continue
         try:
-            source = path.read_bytes()
-        except OSError:
+            source = _code(path)
+        except (OSError, ValueError):
             continue  # not a module of the project's
         found[name] = hashlib.sha256(source).hexdigest()
         waiting += _candidates(source, path, root)
     return found
+
+
+def _code(path: Path) -> bytes:
+    """A notebook's outputs and prose do not count."""
+    if targets.kind(path.name) != "notebook":
+        return path.read_bytes()
+    from tflaunch.wire import notebooks
+
+    return "\n".join(map(notebooks.as_python, notebooks.code_cells(path.read_bytes()))).encode(errors="replace")
 
 
 def edited(before: dict[str, str], now: dict[str, str]) -> list[str]:

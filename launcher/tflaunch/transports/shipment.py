@@ -14,10 +14,12 @@ from tflaunch.config.run import RunConfig
 from tflaunch.errors import UsageError
 from tflaunch.store import runs
 from tflaunch.store.files import is_environment
+from tflaunch.wire import targets
 
 IGNORE_FILES = (".gitignore", ".tflaunchignore")  # the later wins
 _NEVER = (".git", ".hg", "__pycache__", ".ipynb_checkpoints")
 _SOURCE_LIMIT = 2**20
+_NOTEBOOK_LIMIT = 2**25
 
 Rules = list[tuple[Path, str, list[str], GitIgnoreSpec]]  # folder, file name, lines and their patterns
 
@@ -32,6 +34,10 @@ class Shipment:
     files: dict[str, list[int]] = field(default_factory=dict)  # size, time of change and mode
     left_out: dict[Path, str] = field(default_factory=dict)  # and by which rule
     sources: dict[str, bytes] = field(default_factory=dict)  # as launched, for hosts that join later
+    call: Path | None = None  # of a function, which lies in the run's folder
+
+    def path(self, name: str) -> Path:
+        return self.call if self.call and name == targets.SENT_CALL else self.root / name
 
     @property
     def key(self) -> str:
@@ -58,21 +64,32 @@ class Shipment:
 
 def gather(config: RunConfig) -> Shipment:
     project, include = Path(config.project), [Path(path) for path in config.remote.include]
-    script = Path(os.path.normpath(project / config.script))
-    folders = [project] if script.is_relative_to(project) else [project, script.parent]
+    own = [Path(os.path.normpath(path)) for path in targets.files(config.script, project)]
+    folders = [project, *(path.parent for path in own if not path.is_relative_to(project))]
     for path in include:
         if not path.exists():
             raise UsageError(f"include: {path} does not exist.")
     root = Path(os.path.commonpath([*folders, *(path.parent for path in include if path != project)]))
-    shipment = Shipment(root, os.path.relpath(project, root), os.path.relpath(script, project))
+    script = os.path.relpath(own[0], project) if targets.is_file(config.script) else config.script
+    shipment = Shipment(root, os.path.relpath(project, root), script)
     for folder in folders:
         _walk(shipment, folder, _inherited_rules(folder), frozenset())
-    for path in (script, *include):
+    for path in (*own, *include):
         _walk(shipment, path, None, frozenset())
     for path in [path for path in shipment.left_out if any(map(path.is_relative_to, include))]:
         del shipment.left_out[path]
+    if targets.kind(config.script) == "notebook" and own[0].stat().st_size < _NOTEBOOK_LIMIT:
+        shipment.sources[os.path.relpath(own[0], root)] = own[0].read_bytes()  # Jupyter may save it again at any time
+    if targets.kind(config.script) == "function" and config.token:  # which only a run that exists has
+        shipment.call = runs.named(str(config.name)).call
+        shipment.files[targets.SENT_CALL] = _stamp(shipment.call)
     _refuse_huge(shipment, config.remote.max_upload)
     return shipment
+
+
+def _stamp(path: Path) -> list[int]:
+    stat = path.stat()
+    return [stat.st_size, stat.st_mtime_ns, stat.st_mode & 0o777]
 
 
 def _rules_in(folder: Path) -> Rules:
@@ -102,11 +119,11 @@ def _ignoring_rule(path: Path, rules: Rules) -> str | None:
 
 def _walk(shipment: Shipment, path: Path, rules: Rules | None, ancestors: frozenset[Path]) -> None:
     if path.is_file():
-        name, stat = os.path.relpath(path, shipment.root), path.stat()
+        name = os.path.relpath(path, shipment.root)
         if not os.access(path, os.R_OK):
             raise UsageError(f"cannot read {path} to send it to the hosts. List it in .tflaunchignore.")
-        shipment.files[name] = [stat.st_size, stat.st_mtime_ns, stat.st_mode & 0o777]
-        if path.suffix == ".py" and stat.st_size < _SOURCE_LIMIT:
+        shipment.files[name] = _stamp(path)
+        if path.suffix == ".py" and shipment.files[name][0] < _SOURCE_LIMIT:
             shipment.sources[name] = path.read_bytes()
     elif path.is_dir() and (real := path.resolve()) not in ancestors:
         rules = None if rules is None else rules + _rules_in(path)

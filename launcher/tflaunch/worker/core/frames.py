@@ -13,6 +13,7 @@ from typing import Any
 FRAMEWORKS = ("tensorflow", "keras", "tf_keras")
 TUNERS = ("keras_tuner", "optuna")
 PACKAGE = f"{Path(os.path.abspath(__file__)).parents[2]}{os.sep}"
+CELLS = "<cells>"  # the code that runs a notebook, with a line for each cell
 STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 

@@ -25,21 +25,34 @@ def get_code(original: Any, loader: SourceFileLoader, name: str) -> Any:
     return compile_pinned(loader.path) if is_user_file(loader.path) else original(loader, name)
 
 
-def compile_pinned(path: str) -> CodeType:
+def read_pinned(path: str) -> bytes:
     copy = run.paths.pinned_source(run.settings.launch, os.path.realpath(path))
-    try:
-        source = copy.read_bytes()
-    except OSError:
-        source = Path(path).read_bytes()
-        with suppress(OSError):
-            copy.parent.mkdir(mode=0o700, exist_ok=True)
-            write_atomically(copy, source)
+    with suppress(OSError):
+        return copy.read_bytes()
+    source = Path(path).read_bytes()
+    with suppress(OSError):
+        copy.parent.mkdir(mode=0o700, exist_ok=True)
+        write_atomically(copy, source)
+    return source
+
+
+def compile_pinned(path: str) -> CodeType:
+    source = read_pinned(path)
     _loaded()[path] = hashlib.sha256(source).digest()
     code = compile(source, path, "exec", dont_inherit=True)
-    # Tracebacks and AutoGraph read lines from here. An entry without a time is never checked against the disk.
-    lines = [line + "\n" for line in importlib.util.decode_source(source).split("\n")]
-    linecache.cache[path] = (len(source), None, lines, path)
+    show_as(path, importlib.util.decode_source(source))
     return code
+
+
+def register(name: str, source: str) -> None:
+    """Take in code that has no file of its own, such as a notebook's cell. Its name may tell its place."""
+    _loaded()[name] = hashlib.sha256(ascii((os.path.basename(name), source)).encode()).digest()
+    show_as(name, source)
+
+
+def show_as(name: str, source: str) -> None:
+    """Tracebacks and AutoGraph read lines from here. An entry without a time is never checked against the disk."""
+    linecache.cache[name] = (len(source), None, [line + "\n" for line in source.split("\n")], name)
 
 
 def loaded() -> list[str]:

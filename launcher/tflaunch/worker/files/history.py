@@ -40,6 +40,8 @@ class History:
         for _, key, path in self._records["named"]:
             self._names[key].add(path)
         self._done: set[tuple[str, str]] = set()  # in this attempt
+        self._has_altered = False  # whether this attempt has changed or removed a file that was there
+        self._has_run = False  # a command, on which all later ones may build
         self._named = Counter[str]()
         self._noted: dict[tuple[str, bool], tuple[int, int]] = {}  # the next step at which to note a write, and the gap
 
@@ -75,6 +77,25 @@ class History:
     def has_made(self, path: str) -> bool:
         """In this attempt, on any worker."""
         return [run.attempt, "made", path] in read_records(self._file)
+
+    # A notebook's shell commands
+
+    def note_change(self, kind: str, paths: list[str]) -> None:
+        """Before any change by the script itself."""
+        if self._has_altered or kind == "make" or run.progress.expects_a_step():
+            return
+        if any(map(os.path.lexists, paths)):
+            self._has_altered = True
+            self.note("altered", paths[-1])
+
+    def note_command(self, key: str, outcome: Any) -> None:
+        self._has_run = True
+        append_record(self._file, [run.attempt, "ran", key, outcome])
+
+    def outcomes_of(self, key: str) -> list[Any]:
+        """Of a command in earlier attempts since `up` or `restart`, if what it left still stands."""
+        altered, ran = ([one for one in self._records[kind] if one[0] >= run.settings.launch] for kind in ("altered", "ran"))
+        return [] if self._has_run or self._has_altered or altered else [outcome for _, at, outcome in ran if at == key]
 
     # Moves
 

@@ -23,6 +23,7 @@ from tflaunch.worker.core.frames import call_site
 from tflaunch.worker.core.runtime import per_run, run
 from tflaunch.worker.files import aliases, names, own_folder, places, rerun
 from tflaunch.worker.files.board import Arrival, Claim, board, inside
+from tflaunch.worker.files.history import history
 from tflaunch.worker.files.waiting import PATIENCE, Wait, looks, pending
 
 ALONE = 2  # a line to which no other worker has come waits so many times, and then no more
@@ -67,6 +68,8 @@ def begin(kind: str, *given: Any, detail: str = "") -> Change | None:
     if not asker.is_script or (is_private(last) and not is_seen) or run.rank in board().ended:
         return None
     change = Change(kind, [aliases.followed(str(path)) for path in paths], detail)
+    with inside.set(True):
+        history().note_change(kind, change.paths)
     if kind not in ("remove", "move") and change.is_ordered:
         with inside.set(True):
             change.paths[-1] = aliases.as_in_earlier_attempt(change.site, change.paths[-1])

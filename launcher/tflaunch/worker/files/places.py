@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from tflaunch.worker.core.frames import PACKAGE, STANDARD_LIBRARY, TUNERS, is_user_file
+from tflaunch.worker.core.frames import CELLS, PACKAGE, STANDARD_LIBRARY, TUNERS, is_user_file
 from tflaunch.worker.core.runtime import run
 
 # For each call, outermost first: its function, its line, its instruction, and the first one that can follow that.
@@ -75,10 +75,14 @@ def _calls(frame: FrameType | None) -> list[tuple[CodeType, int, int]]:
     return [(one.f_code, one.f_lineno, one.f_lasti) for one in _frames(frame)]
 
 
+def _begins(file: str) -> bool:
+    return file == CELLS or is_user_file(file)
+
+
 def _place(calls: list[tuple[CodeType, int, int]]) -> Place:
     found: Place = []
     for code, line, offset in reversed(calls):
-        if not code.co_filename.startswith(PACKAGE) and (found or is_user_file(code.co_filename)):
+        if not code.co_filename.startswith(PACKAGE) and (found or _begins(code.co_filename)):
             function = f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}"
             found.append((function, line, offset, _earliest(code, offset)))
     return found

@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from tflaunch import processes
+from tflaunch.wire import targets
 from tflaunch.wire.channel import encode
 from tflaunch.wire.messages import ForkReply, ForkRequest, ForkSetup, OfWorker
 from tflaunch.worker.startup import bootstrap, warm
@@ -118,7 +119,8 @@ def _become_worker(
     os.close(fds[0])
     os.environ.update({**request["defaults"], **os.environ, **request["env"]})
     if setup["raw"]:
-        os.execv(sys.executable, [sys.executable, "--", *setup["argv"]])
+        target, *args = setup["argv"]
+        os.execv(sys.executable, [sys.executable, *["--"] * targets.is_file(target), *targets.words(target), *args])
     if not preload or not preload.suits(setup["argv"][0]):
         bootstrap.start_cold(fds[1], setup["argv"], dict(os.environ), os.getcwd())
     bootstrap.start(fds[1], setup["argv"], preload)

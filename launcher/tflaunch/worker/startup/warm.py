@@ -10,8 +10,8 @@ import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
+from tflaunch.wire import targets
 from tflaunch.worker.core.environment import READ_BY_LIBRARIES
 from tflaunch.worker.core.frames import FRAMEWORKS
 from tflaunch.worker.patches import registry
@@ -35,7 +35,7 @@ class Preload:
 
     def suits(self, script: str) -> bool:
         """False if a neighbour of the script is named like a loaded module. Under `python` the neighbour would win."""
-        folder = os.path.dirname(os.path.realpath(script))
+        folder = str(targets.import_root(script, "."))
         return not any(module.name in sys.modules for module in pkgutil.iter_modules([folder]))
 
 
@@ -43,9 +43,7 @@ def preload(script: str, known_env: dict[str, str] | None) -> Preload | None:
     """Import TensorFlow and Keras. None if forking would not be safe, or if it fails: a cold worker reports that."""
     if sys.platform != "linux" or os.environ.get("TFLAUNCH_COLD_START") == "1":
         return None
-    source = ""
-    with suppress(OSError):
-        source = Path(script).read_text(errors="replace")
+    source = _opening(script)
     original = dict(os.environ)
     os.environ.update(known_env or {})
     if known_env is None:
@@ -76,6 +74,17 @@ def preload(script: str, known_env: dict[str, str] | None) -> Preload | None:
         os.environ.update(original)
         gc.freeze()  # or a child's first collection would copy every page
         gc.enable()
+
+
+def _opening(script: str) -> str:
+    """The Python that runs first. A worker reports what is wrong with it."""
+    with suppress(OSError, ImportError, ValueError):
+        sources = [path.read_bytes() for path in targets.files(script, ".")]
+        if targets.kind(script) != "notebook":
+            return b"\n".join(sources).decode(errors="replace")
+        notebooks = importlib.import_module("tflaunch.wire.notebooks")
+        return "\n".join(map(notebooks.as_python, notebooks.code_cells(sources[0])))
+    return ""
 
 
 def _copy_literal_settings(source: str) -> None:

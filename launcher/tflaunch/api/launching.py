@@ -1,0 +1,72 @@
+"""Starting a run from Python."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from tflaunch.api import jupyter, keywords
+from tflaunch.api.run import Run
+from tflaunch.errors import UsageError
+from tflaunch.runs import settings, starting
+from tflaunch.runs.flags import Flags
+from tflaunch.wire import targets
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+Target = str | os.PathLike[str] | ModuleType | Callable[..., Any]
+
+
+def launch(
+    target: Target,
+    *,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    workers: int | None = None,
+    **options: Unpack[keywords.Options],
+) -> Run:
+    """Start a script, a notebook, a module or a function on the workers, and return at once.
+
+        run = tflaunch.launch(train, args=(x, y), workers=2)
+        model = run.result()
+
+    A function is called with `args` and `kwargs`. Any other target gets `args` as its command line. The other keywords
+    are the options of `tflaunch up`. What is wrong with any of them raises a `UsageError`, and starts nothing.
+    """
+    if "TFLAUNCH_RUN_DIR" in os.environ and "TFLAUNCH_RANK" in os.environ:
+        fix = 'Put the call under `if __name__ == "__main__":`, and start that script with `python`.'
+        raise UsageError(f"this is a worker of a run, so `launch` would start another from each. {fix}")
+    if isinstance(args, str | bytes) or not isinstance(args, Sequence):
+        raise UsageError("args: give a list or a tuple, as in args=['--epochs', 5] or args=(x,).")
+    if callable(target):
+        from tflaunch.runs import calls
+
+        flags = keywords.flags(targets.of_function(calls.name_of(target)), [], workers, options)
+        return start(flags, calls.pack(target, tuple(args), dict(kwargs or {}), with_seeds=flags.seed is None))
+    if kwargs:
+        raise UsageError("kwargs: only a function takes them. Give a script's options in `args`.")
+    return start(keywords.flags(_named(target), list(map(str, args)), workers, options))
+
+
+def start(flags: Flags, call: bytes | None = None) -> Run:
+    run = Run(starting.start(*settings.resolve(flags), call=call).root.name)
+    jupyter.show(run.paths)
+    return run
+
+
+def _named(target: object) -> str:
+    if isinstance(target, ModuleType):
+        if not target.__spec__ or target is sys.modules["__main__"]:
+            raise UsageError(f"cannot launch the module {target.__name__}. Give one of its functions, or a file.")
+        return targets.of_module(target.__spec__.name)
+    if not isinstance(target, str | os.PathLike):
+        raise UsageError(f"cannot launch a {type(target).__name__}. Give a script, a notebook, a module or a function.")
+    text = os.fspath(target)
+    is_dotted = isinstance(target, str) and all(map(str.isidentifier, text.split(".")))
+    if is_dotted and not text.endswith((".py", ".ipynb")) and not os.path.isfile(text):
+        return targets.of_module(text)
+    return os.path.expanduser(text)
