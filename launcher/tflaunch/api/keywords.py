@@ -64,6 +64,12 @@ def checked(key: str, value: Any) -> Any:
     return (",".join(map(str, value)) or "none") if isinstance(value, list | tuple | range) else str(value)
 
 
+def sequence(args: Sequence[Any]) -> tuple[Any, ...]:
+    if isinstance(args, str | bytes) or not isinstance(args, Sequence):
+        raise UsageError("args: give a list or a tuple, as in args=['--epochs', 5] or args=(x,).")
+    return tuple(args)
+
+
 def _count(value: Any, least: int, most: int | None) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= (most or value):
         raise ValueError(f"{value!r} is not a whole number from {least}" + (f" to {most}." if most else " up."))

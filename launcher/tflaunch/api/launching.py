@@ -40,13 +40,12 @@ def launch(
     if "TFLAUNCH_RUN_DIR" in os.environ and "TFLAUNCH_RANK" in os.environ:
         fix = 'Put the call under `if __name__ == "__main__":`, and start that script with `python`.'
         raise UsageError(f"this is a worker of a run, so `launch` would start another from each. {fix}")
-    if isinstance(args, str | bytes) or not isinstance(args, Sequence):
-        raise UsageError("args: give a list or a tuple, as in args=['--epochs', 5] or args=(x,).")
+    args = keywords.sequence(args)
     if callable(target):
         from tflaunch.runs import calls
 
         flags = keywords.flags(targets.of_function(calls.name_of(target)), [], workers, options)
-        return start(flags, calls.pack(target, tuple(args), dict(kwargs or {}), with_seeds=flags.seed is None))
+        return start(flags, calls.pack(target, args, dict(kwargs or {}), with_seeds=flags.seed is None))
     if kwargs:
         raise UsageError("kwargs: only a function takes them. Give a script's options in `args`.")
     return start(keywords.flags(_named(target), list(map(str, args)), workers, options))

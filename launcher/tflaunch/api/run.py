@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pickle
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -90,7 +90,7 @@ class Run:
             raise TimeoutError(f"{self.name} is still {summary.state} after {timeout} s, and goes on.")
         return Status(summary.public())
 
-    def _watch(self, is_late: Any) -> None:
+    def _watch(self, is_late: Callable[[], bool]) -> None:
         from tflaunch.ui.watch import watch
 
         if self._has_shown and following.summarize(self.paths).ended:
@@ -132,6 +132,17 @@ class Run:
         """Checkpoint, unless `now` is set, and stop. It returns once no process is left."""
         following.stop(self.paths, force=now)
         return self.wait(quiet=True)
+
+    def restart(self, args: Sequence[object] | None = None, *, workers: int | None = None, fresh: bool = False) -> Run:
+        """Continue from the last checkpoint, with `args` in place of the script's own if given. It returns at once."""
+        from tflaunch.api import jupyter, keywords
+        from tflaunch.runs import restarting
+
+        words = None if args is None else list(map(str, keywords.sequence(args)))
+        restarting.restart(self.paths, words, None if workers is None else keywords.checked("workers", workers), fresh=fresh)
+        self._has_shown = False
+        jupyter.show(self.paths)
+        return self
 
     def scale(self, workers: int) -> Status:
         """Change a live run's size without losing a step. It raises a `RunFailed` if the run does not get there."""

@@ -2,13 +2,16 @@
 
 import os
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from tflaunch.cli import options, tuning
 from tflaunch.runs.flags import Flags, Workers
 from tflaunch.store import runs
+
+_ARGS = "script arguments"
 
 
 @options.with_flags(but=options.WORKER_ONLY)
@@ -18,20 +21,33 @@ def up(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan and start nothing.")] = False,
 ) -> None:
     """Start a run and watch it. Everything after SCRIPT goes to the script untouched."""
+    from tflaunch.api import launching
     from tflaunch.cli.watching import Viewer
-    from tflaunch.runs import following, plan, settings, starting
+    from tflaunch.runs import following, plan, settings
     from tflaunch.ui.printer import Printer
 
-    config, environment = settings.resolve(flags)
     if dry_run:
-        Printer().write(plan.describe(config, environment))
+        Printer().write(plan.describe(*settings.resolve(flags)))
         return
     viewer = Viewer()
-    paths = starting.start(config, environment)
+    paths = launching.start(flags).paths
     viewer.follow(following.RunFollower(paths, cached=False), from_start=True, detach=detach)
 
 
+class WithScriptArguments(TyperCommand):
+    """Keeps what follows `--` for the script. It is None without a `--`, and may be empty with one."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        at = args.index("--") if "--" in args else len(args)
+        ctx.meta[_ARGS] = args[at + 1 :] if "--" in args else None
+        return super().parse_args(ctx, args[:at])
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "[-- ARGS...]"]
+
+
 def restart(
+    context: typer.Context,
     name: options.Name = None,
     workers: Workers = None,
     fresh: Annotated[
@@ -39,16 +55,20 @@ def restart(
     ] = False,
     detach: options.Detach = False,
 ) -> None:
-    """Continue a failed or stopped run from its last checkpoint, with the script as it is now."""
+    """Continue a run from its last checkpoint, with the script as it is now. ARGS replace the script's arguments."""
+    from tflaunch.api.run import Run
     from tflaunch.cli.watching import Viewer
-    from tflaunch.runs import following, settings, starting
+    from tflaunch.runs import following
 
-    paths = runs.find(name)
+    args = context.meta[_ARGS]
+    if not name and args in [[paths.root.name] for paths in runs.all_runs()]:  # `restart -- NAME` names a run
+        name, args = args[0], None
+    paths = (run := Run(name)).paths
     if paths.search.exists():
-        tuning.resume(paths, workers, fresh=fresh, detach=detach)
+        tuning.resume(paths, args, workers, fresh=fresh, detach=detach)
     viewer = Viewer()
     follower = following.RunFollower(paths)  # from before the restart, so that none of its events is missed
-    starting.restart(paths, settings.for_restart(paths, workers), fresh=fresh)
+    run.restart(args, workers=workers, fresh=fresh)
     viewer.follow(follower, from_start=True, detach=detach)
 
 

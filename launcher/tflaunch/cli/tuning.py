@@ -28,8 +28,8 @@ def tune(
     _watch(*planning.request(replace(flags, workers=searchers)), None)
 
 
-def resume(paths: RunPaths, searchers: int | None, *, fresh: bool, detach: bool) -> NoReturn:
-    from tflaunch.runs import following, settings
+def resume(paths: RunPaths, args: list[str] | None, searchers: int | None, *, fresh: bool, detach: bool) -> NoReturn:
+    from tflaunch.runs import following, restarting, settings
     from tflaunch.tune import planning
 
     name = paths.root.name
@@ -40,7 +40,8 @@ def resume(paths: RunPaths, searchers: int | None, *, fresh: bool, detach: bool)
             f"{name} is a search, and only one that is unfinished goes on. Start anew with `tflaunch tune`."
         )
     settings.for_restart(paths, None)
-    _watch(*planning.kept(paths, searchers), paths)
+    config, env = planning.kept(paths, searchers)
+    _watch(restarting.with_args(config, args), env, paths)
 
 
 def _watch(config: RunConfig, env: dict[str, str], paths: RunPaths | None) -> NoReturn:

@@ -49,7 +49,7 @@ def start(config: RunConfig, env: dict[str, str], folder: Path | None = None, *,
     return paths
 
 
-def restart(paths: RunPaths, config: RunConfig, *, fresh: bool) -> None:
+def restart(paths: RunPaths, config: RunConfig, *, fresh: bool, may_extend: bool = False) -> None:
     env = stored.env(paths)
     with supervisor_lock(paths):
         begin_journal(paths, config)
@@ -57,8 +57,11 @@ def restart(paths: RunPaths, config: RunConfig, *, fresh: bool) -> None:
         raise already_running(paths)
     with supervisor_lock(paths) as lock:
         summary = journal.fold(paths)
-        if summary.state == "succeeded" and not fresh:
-            raise UsageError(f"{paths.root.name} has succeeded. To train it again from the start, add --fresh.")
+        if summary.state == "succeeded" and not (fresh or may_extend):
+            raise UsageError(
+                f"{paths.root.name} has succeeded. To train it again from the start, add --fresh. To train on, give the "
+                f"script its arguments again, as in `tflaunch restart {paths.root.name} -- --epochs 20`."
+            )
         _claim_checkpoint_dir(paths, config, known_step=summary.checkpoint_step)
         config.generation += fresh
         with cannot(f"write in {paths.root}"):
@@ -68,6 +71,8 @@ def restart(paths: RunPaths, config: RunConfig, *, fresh: bool) -> None:
             shutil.rmtree(paths.written, ignore_errors=True)  # calls count from 0 again
             if shared := _checkpoint_dir(config):
                 checkpoints.clear(shared)
+        if targets.kind(config.script) == "function":
+            paths.result.unlink(missing_ok=True)
         runs.take_requests(paths)
         _hand_over(paths, config, env, lock, fresh=fresh)
 
