@@ -13,7 +13,13 @@ if TYPE_CHECKING:
     from tflaunch.api.run import Run, Status
     from tflaunch.errors import RunFailed, UsageError
 else:
-    _HOMES = {"launch": "api.launching", "Run": "api.run", "Status": "api.run", "RunFailed": "errors", "UsageError": "errors"}
+    _HOMES = {
+        "launch": "api.launching",
+        "Run": "api.run",
+        "Status": "api.run",
+        "RunFailed": "errors",
+        "UsageError": "errors",
+    }
 
     def __getattr__(name: str) -> object:
         """These are loaded on first use, since a host has neither them nor the packages that they need."""

@@ -21,7 +21,7 @@ from pathlib import Path
 SSHD = "/usr/sbin/sshd"
 # What tflaunch needs and TensorFlow does not. The hosts' Python must do without them.
 NOT_ON_HOSTS = ("tflaunch", "_editable", "_tflaunch", "typer", "pydantic", "psutil", "yaml", "pathspec", "platformdirs")
-NOT_ON_HOSTS += ("ifaddr", "pynvml")
+NOT_ON_HOSTS += ("ifaddr", "pynvml", "cloudpickle")
 
 
 def available() -> bool:

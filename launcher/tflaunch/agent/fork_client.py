@@ -17,6 +17,8 @@ BOOT = Path(tflaunch.__file__).with_name("boot.py")
 def worker_environment(base: dict[str, str], seed: int, raw: bool) -> dict[str, str]:
     """What must be set before the interpreter starts."""
     env = {"MPLBACKEND": "Agg", "PYTHONUNBUFFERED": "1", **base}
+    if "matplotlib_inline" in env["MPLBACKEND"]:  # the run was started from Jupyter, whose display a worker lacks
+        env["MPLBACKEND"] = "Agg"
     if not raw and not env.get("PYTHONHASHSEED", "").isdigit():
         env["PYTHONHASHSEED"] = str(seed)  # the order of a set of strings
     if not raw:  # or XLA leaves a new shape to TensorFlow's kernels at first, which round and draw differently

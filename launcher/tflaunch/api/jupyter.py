@@ -1,6 +1,5 @@
 """A run's live display in the output of the notebook cell that has started it."""
 
-import contextvars
 import html
 import sys
 import threading
@@ -25,9 +24,7 @@ def show(paths: RunPaths) -> None:
 
         follower = RunFollower(paths)
         handle = display(_frame(follower.poll()[0]), raw=True, display_id=True)
-        # With this context, the updates count as that cell's, and not as those of whichever runs later.
-        keep = contextvars.copy_context().run
-        threading.Thread(target=keep, args=(_refresh, follower, handle), name="tflaunch-display", daemon=True).start()
+        threading.Thread(target=_refresh, args=(follower, handle), name="tflaunch-display", daemon=True).start()
 
 
 def _refresh(follower: RunFollower, handle: Any) -> None:

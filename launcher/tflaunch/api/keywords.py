@@ -1,15 +1,16 @@
 """The options of `up` as keywords of `launch`, with Python's values beside the command line's texts."""
 
 import difflib
+import math
 import numbers
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypedDict, get_args, get_type_hints
 
-from tflaunch.errors import UsageError, value_of
 from tflaunch.config.values import check_path
+from tflaunch.errors import UsageError, value_of
 from tflaunch.runs.flags import Flags
-from pathlib import Path
 
 
 class Options(TypedDict, total=False):
@@ -71,6 +72,10 @@ def sequence(args: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def _count(value: Any, least: int, most: int | None) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= (most or value):
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, numbers.Integral)
+        or not least <= int(value) <= (most or math.inf)
+    ):
         raise ValueError(f"{value!r} is not a whole number from {least}" + (f" to {most}." if most else " up."))
     return int(value)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import sys
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -41,6 +43,8 @@ def launch(
         fix = 'Put the call under `if __name__ == "__main__":`, and start that script with `python`.'
         raise UsageError(f"this is a worker of a run, so `launch` would start another from each. {fix}")
     args = keywords.sequence(args)
+    if not options.get("python") and importlib.util.find_spec("tensorflow"):
+        options["python"] = sys.executable  # the active environment may be Jupyter's own, and not the kernel's
     if callable(target):
         from tflaunch.runs import calls
 
@@ -52,9 +56,22 @@ def launch(
 
 
 def start(flags: Flags, call: bytes | None = None) -> Run:
-    run = Run(starting.start(*settings.resolve(flags), call=call).root.name)
+    config, env = settings.resolve(flags)
+    if any(host.is_local and host.gpus != [] for host in config.hosts) and not config.scheduler and _holds_a_gpu():
+        fix = "Set TF_FORCE_GPU_ALLOW_GROWTH=true before you import it, or train only through `launch`"
+        warnings.warn(f"TensorFlow in this process holds the GPU memory that the workers need. {fix}.", stacklevel=3)
+    run = Run(starting.start(config, env, call=call).root.name)
     jupyter.show(run.paths)
     return run
+
+
+def _holds_a_gpu() -> bool:
+    """TensorFlow takes nearly all of each GPU's memory at its first op, unless it is told to grow."""
+    module = sys.modules.get("tensorflow.python.eager.context")
+    if not (context := module and module.context_safe()) or not context._initialized:
+        return False
+    grows = os.environ.get("TF_FORCE_GPU_ALLOW_GROWTH") == "true"
+    return not grows and any(not context.get_memory_growth(gpu) for gpu in context.get_visible_devices("GPU"))
 
 
 def _named(target: object) -> str:

@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from tflaunch import text
-from tflaunch.errors import RunFailed, UsageError
+from tflaunch.errors import RunFailed
 from tflaunch.runs import following
 from tflaunch.store import runs
-from tflaunch.store.summary import EXIT_CODES, Summary
+from tflaunch.store.summary import EXIT_CODES
 from tflaunch.wire import targets
-from tflaunch.wire.events import Event
 
 
 class Status(dict[str, Any]):
@@ -95,7 +94,11 @@ class Run:
 
         if self._has_shown and following.summarize(self.paths).ended:
             return
-        follower, from_start, self._has_shown = following.RunFollower(self.paths, cached=False), not self._has_shown, True
+        follower, from_start, self._has_shown = (
+            following.RunFollower(self.paths, cached=False),
+            not self._has_shown,
+            True,
+        )
         try:
             watch(self.dir, follower.poll, from_start=from_start, detached=is_late)
         except KeyboardInterrupt:
@@ -112,11 +115,17 @@ class Run:
         if status.state != "succeeded":
             last = status.failures[-1] if status.state == "failed" and status.failures else {}
             said = [status.outcome, last.get("message", ""), last.get("detail", "")]
-            raise RunFailed(text.printable("\n".join(part for n, part in enumerate(said) if part and (not n or part not in said[0]))))
+            raise RunFailed(
+                text.printable(
+                    "\n".join(part for n, part in enumerate(said) if part and (not n or part not in said[0]))
+                )
+            )
         if targets.kind(status.script) != "function":
             return None
         if not self.paths.result.exists():
-            raise RunFailed(f"{self.name} has no result: its function exited without returning, or {self.paths.result} is gone.")
+            raise RunFailed(
+                f"{self.name} has no result: its function exited without returning, or {self.paths.result} is gone."
+            )
         value, problem = pickle.loads(self.paths.result.read_bytes())
         if problem:
             raise RunFailed(f"{self.name} has succeeded, but {problem}.")
@@ -139,7 +148,9 @@ class Run:
         from tflaunch.runs import restarting
 
         words = None if args is None else list(map(str, keywords.sequence(args)))
-        restarting.restart(self.paths, words, None if workers is None else keywords.checked("workers", workers), fresh=fresh)
+        restarting.restart(
+            self.paths, words, None if workers is None else keywords.checked("workers", workers), fresh=fresh
+        )
         self._has_shown = False
         jupyter.show(self.paths)
         return self

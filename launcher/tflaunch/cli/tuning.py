@@ -39,6 +39,8 @@ def resume(paths: RunPaths, args: list[str] | None, searchers: int | None, *, fr
         raise UsageError(
             f"{name} is a search, and only one that is unfinished goes on. Start anew with `tflaunch tune`."
         )
+    if args is not None and not following.summarize(paths).ended:
+        raise UsageError(f"{name} is still running with its arguments. Stop it first, with `tflaunch down {name}`.")
     settings.for_restart(paths, None)
     config, env = planning.kept(paths, searchers)
     _watch(restarting.with_args(config, args), env, paths)

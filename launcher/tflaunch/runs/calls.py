@@ -14,9 +14,19 @@ import cloudpickle
 
 from tflaunch.errors import UsageError
 from tflaunch.store.files import is_environment
-from tflaunch.wire import pickles
+from tflaunch.wire import keras_pickles, pickles
 
 FORMAT = 1
+
+
+class _Setting:
+    """A call that is made as it is unpickled."""
+
+    def __init__(self, call: keras_pickles.Call) -> None:
+        self._call = call
+
+    def __reduce__(self) -> keras_pickles.Call:
+        return self._call
 
 
 def name_of(function: Callable[..., Any]) -> str:
@@ -29,14 +39,19 @@ def pack(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str,
     _check_arguments(function, args, kwargs)
     pickler = pickles.CallPickler()
     try:
-        # The list of classes is complete by the time that it is reached.
-        call = pickler.dumps((function, args, kwargs, pickles.global_settings(with_seeds=with_seeds), pickler.classes))
+        # The settings come first, since the models among the rest are built under them. The classes are known last.
+        settings = [_Setting(call) for call in keras_pickles.settings()]
+        seeds = keras_pickles.seeds() if with_seeds else []
+        call = pickler.dumps((settings, function, args, kwargs, seeds, pickler.classes))
     except Exception as error:
         culprit = next((what for what, value in _parts(function, args, kwargs) if not _pickles(value)), None)
         cause = f"{culprit or 'something that it uses'} cannot be pickled ({type(error).__name__}: {error})"
         raise UsageError(
             f"cannot send {name_of(function)} to the workers, because {cause}. Make that inside the function."
         ) from None
+    if pair := keras_pickles.entangled(pickler.keras_objects):
+        shared = f"{pair[0].name} and {pair[1].name} share layers or an optimizer, and would each arrive with a copy"
+        raise UsageError(f"cannot send {name_of(function)} to the workers, because {shared}. Build them inside it.")
     about = {"format": FORMAT, "python": sys.version_info[:2], "path": _own_path(), "sources": pickler.sources}
     with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
         archive.writestr("about.json", json.dumps(about))

@@ -36,5 +36,3 @@ def choose(given: str | None) -> str:
             if succeeds(python, _HAS_TENSORFLOW):
                 return python
     return sys.executable
-
-

@@ -70,9 +70,9 @@ class Runner:
             assert host
             paths = starting.start(self._chiefs_config([host]), self._env)
             self._claim(paths)
-            with cannot(f"write in {paths.root}"):
-                write_atomically(paths.search, self._base.to_json())
         assert paths
+        with cannot(f"write in {paths.root}"):
+            write_atomically(paths.search, self._base.to_json())
         self.paths, self._summary = paths, following.summarize(paths)
         job = Job(paths, self._restart_chief, takes_seat=False)
         if is_new or not self._summary.ended:
@@ -109,7 +109,7 @@ class Runner:
         kept, new = stored.config(self.paths), self._chiefs_config(hosts)
         if kept.hosts[0].name != hosts[0].name and self._base.has_remote_hosts:
             self._tell(f"the files of the trials so far were on {kept.hosts[0].name}, so KerasTuner would start over")
-        starting.restart(self.paths, replace(kept, hosts=hosts, search=new.search), fresh=fresh)
+        starting.restart(self.paths, replace(kept, args=new.args, hosts=hosts, search=new.search), fresh=fresh)
 
     def _start_searcher(self, number: int, hosts: list[HostConfig] | None, *, fresh: bool) -> None:
         chief, paths = stored.config(self.paths), runs.named(f"{self.paths.root.name}.{number}")

@@ -8,6 +8,8 @@ from collections.abc import Callable
 import nbformat
 from IPython.core.inputtransformer2 import TransformerManager
 
+_TRANSFORMER = TransformerManager()
+
 
 def code_cells(data: bytes) -> list[str]:
     """Those that are not empty, which Jupyter numbers from 1 when it runs them all. A ValueError says what is wrong."""
@@ -32,10 +34,12 @@ def cell_name(notebook: str, number: int) -> str:
     return f"{notebook}, cell {number}"
 
 
-def as_python(cell: str, transform: Callable[[str], str] = TransformerManager().transform_cell) -> str:
+def as_python(cell: str, transform: Callable[[str], str] = _TRANSFORMER.transform_cell) -> str:
     """With calls in place of IPython's own syntax, and each line where it was. IPython drops and joins some."""
-    before, after, lines = cell.split("\n"), transform(cell).split("\n"), []
+    before, lines = cell.rstrip().split("\n"), []
+    leading = next((number for number, line in enumerate(before) if line.strip()), 0)
+    after = [""] * leading + transform(cell).rstrip().split("\n")
     for _, _, end, start_after, end_after in difflib.SequenceMatcher(None, before, after, False).get_opcodes():
         lines += after[start_after:end_after]
         lines += [""] * (end - len(lines))
-    return "\n".join(lines)
+    return "\n".join(lines) + "\n"

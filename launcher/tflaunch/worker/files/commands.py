@@ -5,6 +5,7 @@ right only while the files are as the commands left them, so they run again once
 """
 
 import hashlib
+import importlib
 import os
 import re
 import shutil
@@ -65,7 +66,10 @@ def once_per_host(command: str, perform: Callable[[], T], *, is_needed_again: bo
             history().note_command(key, outcome)
         return outcome
 
-    return lockstep.once(change, perform_unless_done)
+    try:
+        return lockstep.once(change, perform_unless_done)
+    finally:
+        importlib.invalidate_caches()  # it may have installed a package
 
 
 def _alone(perform: Callable[[], T]) -> T:

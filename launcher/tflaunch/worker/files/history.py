@@ -81,8 +81,8 @@ class History:
     # A notebook's shell commands
 
     def note_change(self, kind: str, paths: list[str]) -> None:
-        """Before any change by the script itself."""
-        if self._has_altered or kind == "make" or run.progress.expects_a_step():
+        """Before any change by the script. Those that training makes are looked after by its checkpoints."""
+        if self._has_altered or kind == "make" or run.progress.is_in_fit or run.progress.expects_a_step():
             return
         if any(map(os.path.lexists, paths)):
             self._has_altered = True
@@ -94,7 +94,9 @@ class History:
 
     def outcomes_of(self, key: str) -> list[Any]:
         """Of a command in earlier attempts since `up` or `restart`, if what it left still stands."""
-        altered, ran = ([one for one in self._records[kind] if one[0] >= run.settings.launch] for kind in ("altered", "ran"))
+        altered, ran = (
+            [one for one in self._records[kind] if one[0] >= run.settings.launch] for kind in ("altered", "ran")
+        )
         return [] if self._has_run or self._has_altered or altered else [outcome for _, at, outcome in ran if at == key]
 
     # Moves

@@ -75,7 +75,9 @@ def _cell(error: BaseException, report: traceback.TracebackException) -> str:
     """The last line of a notebook on the error's way."""
     places = [(frame.filename, frame.lineno) for frame in report.stack]
     places += [(str(error.filename), error.lineno)] if isinstance(error, SyntaxError) else []
-    cells = [f" ({cell[1]}, line {line})" for name, line in places if (cell := re.search(r"(?i)\.ipynb, (cell.*)", name))]
+    cells = [
+        f" ({cell[1]}, line {line})" for name, line in places if (cell := re.search(r"(?i)\.ipynb, (cell.*)", name))
+    ]
     return "".join(cells[-1:])
 
 

@@ -31,13 +31,13 @@ def execute(main: ModuleType) -> None:
     sys.path[1:1] = (os.path.abspath(folder) for folder in about["path"] if os.path.abspath(folder) not in sys.path)
     for name, source in about["sources"].items():
         sources.register(name, source)
-    function, args, kwargs, settings, classes = pickle.loads(call)
+    _, function, args, kwargs, seeds, classes = pickle.loads(call)
     del call
-    for setter, values in settings:
-        setter(*values)
+    for seed, values in seeds:
+        seed(*values)
     # Checkpoints look here for random generators, and pickle for classes.
     scope = getattr(function, "__globals__", {})
-    received = {**{one.__name__: one for one in classes if one.__name__ == one.__qualname__}}
+    received = {name: one for name, one in classes.items() if name.isidentifier()}
     received |= {name: scope[name] for name in scope if scope["__name__"] == "__main__" and not name.startswith("__")}
     vars(main).update(received)
     value = function(*args, **kwargs)

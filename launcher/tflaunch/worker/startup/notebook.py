@@ -27,6 +27,10 @@ from tflaunch.worker.files.board import inside
 from tflaunch.worker.startup.figures import Figures
 
 _SCRIPTS = ("script", "sh", "bash", "perl", "ruby", "python", "python2", "python3", "pypy")  # cell magics
+_LEFT_OUT = {
+    "tensorboard": "it would start a server on each worker. Run `tensorboard` in a terminal",
+    "tensorflow_version": "only Colab has it",
+}
 
 
 def execute(main: ModuleType, path: str) -> None:
@@ -92,6 +96,11 @@ class Shell(InteractiveShell):
         if error := (exc_tuple or sys.exc_info())[1]:
             raise error
 
+    def run_line_magic(self, magic_name: str, line: str, _stack_depth: int = 1) -> Any:
+        if magic_name in _LEFT_OUT:
+            return run.notice(f"%{magic_name} is left out: {_LEFT_OUT[magic_name]}", "info")
+        return super().run_line_magic(magic_name, line, _stack_depth + 1)
+
     def run_cell_magic(self, magic_name: str, line: str, cell: str) -> Any:
         magic = partial(super().run_cell_magic, magic_name, line, cell)
         if magic_name == "time":  # IPython's own would hide the cell's lines and loops from checkpoints
@@ -109,7 +118,9 @@ class Shell(InteractiveShell):
         def perform() -> dict[str, str]:
             before = dict(self.user_ns)
             magic()
-            return {key: new for key, new in self.user_ns.items() if isinstance(new, str) and new is not before.get(key)}
+            return {
+                key: new for key, new in self.user_ns.items() if isinstance(new, str) and new is not before.get(key)
+            }
 
         is_needed_again = "--" in line or commands.leaves_a_process(cell)
         self.user_ns.update(commands.once_per_host(f"{line}\n{cell}", perform, is_needed_again=is_needed_again))

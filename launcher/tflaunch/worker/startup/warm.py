@@ -5,6 +5,7 @@ import gc
 import importlib
 import os
 import pkgutil
+import re
 import sys
 import threading
 from collections.abc import Mapping
@@ -18,6 +19,7 @@ from tflaunch.worker.patches import registry
 
 _READ_AT_IMPORT = (*READ_BY_LIBRARIES, "MPL", "PROTOCOL_B")
 _READ_LATER = ("TF_CONFIG", "TF_FOLDER", "TF_NUM_", "TF_FORCE_GPU_ALLOW_GROWTH")
+_INSTALLS = re.compile(r"get_ipython\(\).*\b(pip3?|conda|mamba|uv)\b.*(install|add|sync)")
 # Slow to import, and safe to fork after. Loaded only for a script that names them.
 _EXTRAS = {"tf_keras": "tf_keras", "TensorBoard": "tensorboard.summary.v2", "sklearn": "sklearn.model_selection"}
 
@@ -44,6 +46,8 @@ def preload(script: str, known_env: dict[str, str] | None) -> Preload | None:
     if sys.platform != "linux" or os.environ.get("TFLAUNCH_COLD_START") == "1":
         return None
     source = _opening(script)
+    if targets.kind(script) == "notebook" and _INSTALLS.search(source):  # perhaps another Keras than is there now
+        return None
     original = dict(os.environ)
     os.environ.update(known_env or {})
     if known_env is None:

@@ -5,6 +5,7 @@ from functools import partial
 import keras
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 
+from tflaunch.wire import keras_saving
 from tflaunch.worker.checks import undoing
 from tflaunch.worker.core.runtime import run
 from tflaunch.worker.identity import weights
@@ -195,6 +196,15 @@ PATCHES: Table = {
             element_order.fix_cycle_length,
             why="the order follows the cycle length, which follows the cores, and a worker has others than one process",
         ),
+    ],
+    "results": [
+        Patch(
+            f"keras:{cls}.__new__",
+            keras_saving.note_recipe,
+            why="a function may return a model that has no get_config",
+            when=lambda: run.paths.call.exists(),
+        )
+        for cls in ("Layer", "Model")
     ],
     "writers": [
         Patch("keras.src.backend:Variable._initialize", weights.note_first_value, why="loaded weights identify a call"),
