@@ -2,7 +2,8 @@
 
 import pytest
 
-from tflaunch.store.tail import CHUNK, MAX_BACKLOG, MAX_LINE
+from tflaunch.store.rows import MAX_LINE
+from tflaunch.store.tail import CHUNK, MAX_BACKLOG
 from tflaunch.ui.chief import MAX_HELD, ChiefOutput
 from tflaunch.wire.messages import END_OF_OUTPUT
 
@@ -67,8 +68,9 @@ def test_a_missing_log_is_empty(log):
     ],
 )
 def test_lines_read_as_on_a_terminal_however_they_are_split(log, data, line):
-    assert log.write(data + b"\n") == [line]
-    assert [shown for byte in data + b"\n" for shown in log.write(bytes([byte]))] == [line]
+    data += b"\nnext\n"
+    assert log.write(data) == [line, "next"]
+    assert [shown for byte in data for shown in log.write(bytes([byte]))] == [line, "next"]
 
 
 def test_an_unfinished_line_is_the_latest_output_until_the_end(log):

@@ -3,58 +3,34 @@
 import codecs
 import os
 import re
+import time
 from pathlib import Path
 
-from tflaunch.text import printable
+from tflaunch.store.rows import MAX_LINE, Rows
 
-MAX_LINE = 4000  # characters
 MAX_BACKLOG = 2 << 20
 CHUNK = 128 << 10
 
-_MOVES = re.compile(r"(\r|\x08+|\x1b\[[02]?K)")
-_OPEN_ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*|\][^\x07\x1b\n]*\x1b?)?\Z")
+_OPEN_ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*|\][^\x07\x1b\n]*\x1b?|[ -/]+)?\Z")
 _MAX_ESCAPE = 512
 
 
-class _Line:
-    def __init__(self) -> None:
-        self._text, self._cursor, self._rewritten = "", 0, False
-
-    def write(self, text: str) -> None:
-        for index, piece in enumerate(_MOVES.split(text)):
-            if index % 2 == 0:
-                piece = printable(piece)
-                start, self._cursor = self._cursor, self._cursor + len(piece)
-                if piece and start <= MAX_LINE:
-                    self._text = (self._text[:start].ljust(start) + piece + self._text[self._cursor :])[: MAX_LINE + 1]
-                continue
-            self._rewritten = True
-            if piece == "\r":
-                self._cursor = 0
-            elif piece[0] == "\b":
-                self._cursor = max(0, self._cursor - len(piece))
-            else:
-                self._text = "" if "2" in piece else self._text[: self._cursor]
-
-    def __str__(self) -> str:
-        text = self._text.rstrip(" ") if self._rewritten else self._text
-        return text[:MAX_LINE] + " [line cut]" if len(text) > MAX_LINE else text
-
-
 class Tail:
-    def __init__(self, path: Path) -> None:
-        self._path, self._offset = path, 0
+    """The options are those of `Rows`. With patience, the last rows come only if `read` is also called while nothing is new."""
+
+    def __init__(self, path: Path, patience: float = 0.0, width: int = MAX_LINE) -> None:
+        self._path, self._offset, self._new_rows = path, 0, lambda: Rows(patience, width)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._line, self._open_escape = _Line(), ""
+        self._rows, self._open_escape = self._new_rows(), ""
 
     @property
     def partial(self) -> str:
-        """The line that has no end yet."""
-        return str(self._line)
+        """The lines that may still change: bars, and one that has no end yet."""
+        return "\n".join(self._rows.open)
 
     def take_partial(self) -> str:
-        line, self._line = self.partial, _Line()
-        return line
+        lines, self._rows = self.partial, self._new_rows()
+        return lines
 
     def backlog(self) -> int:
         try:
@@ -70,7 +46,7 @@ class Tail:
         skipped += self._chunk(self._offset + skipped).rstrip(b"\n").find(b"\n") + 1
         self._offset += skipped
         self._decoder.reset()
-        self._line, self._open_escape = _Line(), ""
+        self._rows, self._open_escape = self._new_rows(), ""
         return skipped
 
     def read(self) -> list[str]:
@@ -80,13 +56,7 @@ class Tail:
         text, self._open_escape = self._open_escape + self._decoder.decode(data), ""
         if match := _OPEN_ESCAPE.search(text, max(0, len(text) - _MAX_ESCAPE)):
             text, self._open_escape = text[: match.start()], match.group()
-        *lines, rest = text.split("\n")
-        for index, line in enumerate(lines):
-            if index == 0 or len(line) > MAX_LINE or not line.isprintable():
-                self._line.write(line)
-                lines[index] = self.take_partial()
-        self._line.write(rest)
-        return lines
+        return self._rows.write(text, time.monotonic())
 
     def _chunk(self, offset: int) -> bytes:
         try:

@@ -2,9 +2,12 @@
 
 from collections import deque
 from collections.abc import Iterator
+from copy import copy
+from itertools import takewhile
 from pathlib import Path
 
 from tflaunch.store.paths import RunPaths
+from tflaunch.store.rows import PATIENCE
 from tflaunch.store.tail import CHUNK, MAX_BACKLOG, Tail
 from tflaunch.text import plural, size
 from tflaunch.ui.noise import NoiseFilter
@@ -19,9 +22,14 @@ Piece = list[str] | str
 
 
 class ChiefOutput:
+    """Call `read` a few times a second for the finished lines, and show `latest` in place below them.
+
+    Neither holds a control character other than a tab or a newline, so no terminal is needed.
+    """
+
     def __init__(self, run_dir: Path, attempt: int, raw: bool) -> None:
         self._path = RunPaths(run_dir).worker_log(attempt, 0)
-        self._tail, self._noise = Tail(self._path), NoiseFilter()
+        self._tail, self._noise = Tail(self._path, PATIENCE), NoiseFilter()
         self._end = _TRACEBACK if raw else END_OF_OUTPUT
         self._raw, self._hiding, self._blank = raw, False, False
         self._held: list[str] = []
@@ -30,16 +38,17 @@ class ChiefOutput:
 
     @property
     def latest(self) -> str:
-        """The line still being written."""
-        line = self._tail.partial
-        return "" if self._hiding or self._noise.starts_message(line) else line
+        """What is still being written or redrawn, with a line for each bar."""
+        noise, lines = copy(self._noise), [] if self._hiding else self._tail.partial.split("\n")
+        shown = (line for line in takewhile(self._end.__ne__, lines) if not noise.hides(line))
+        return "\n".join(filter(str.strip, shown))
 
     def recent(self) -> list[str]:
         self._tail.skip()
         return self._visible(self._tail.read())[-RECENT_LINES:]
 
     def read(self, *, to_end: bool = False) -> Iterator[Piece]:
-        """One chunk, or with `to_end` all that the file holds now, its unfinished line too."""
+        """One chunk, or with `to_end` all that the file holds now, `latest` too."""
         if self._hiding and not self._raw:
             return
         if self._tail.backlog() > MAX_BACKLOG:
@@ -50,11 +59,11 @@ class ChiefOutput:
                 self._held_skipped += skipped
             else:
                 yield self._skipped(size(skipped))
-        chunks = -(-self._tail.backlog() // CHUNK)
+        chunks = max(1, -(-self._tail.backlog() // CHUNK))
         for _ in range(min(chunks, MAX_BACKLOG // CHUNK if to_end else 1)):
             yield self._visible(self._tail.read())
-        if to_end and (line := self._tail.take_partial()):
-            yield self._visible([line])
+        if to_end and (rest := self._tail.take_partial()):
+            yield self._visible(rest.split("\n"))
 
     def release(self) -> Iterator[Piece]:
         """What was held back in case of an error that did not come."""

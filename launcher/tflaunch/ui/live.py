@@ -11,6 +11,8 @@ from tflaunch.ui.workers import worker_lines
 _LEVELS = "▁▂▃▄▅▆▇█"
 _MAX_WIDTH = 120
 _METRIC_LINES = 2
+_BAR_LINES = 8
+_WORKER_LINES = 5  # which come before further bars and the scroll lines
 _SCROLL_LINES = 6  # kept free for the script's output, where the terminal has them to spare
 
 
@@ -20,13 +22,18 @@ def display_lines(summary: Summary, latest_output: str, width: int, height: int,
     head = [_title(summary, span, now), _progress(summary, span), *_loss(summary, span), *_metrics(summary, span)]
     head.append(Text(f"last checkpoint: {describe.checkpoint(summary, now)} · {plural(summary.restarts, 'restart')}"))
     head += [Text(devices)] if (devices := describe.devices(summary.workers)) else []
-    foot = [Text.assemble(("> ", "dim"), describe.one_line(latest_output).strip()) if latest_output else Text()]
+    foot = bar_lines(latest_output, max(1, min(_BAR_LINES, height - 1 - len(head) - _WORKER_LINES)))
     room = height - 1 - len(head) - len(foot)  # the cursor rests on a line of its own
-    workers = worker_lines(summary.workers, span, max(1, min(room, 5), room - _SCROLL_LINES))
+    workers = worker_lines(summary.workers, span, max(1, min(room, _WORKER_LINES), room - _SCROLL_LINES))
     lines = [*head, *workers, *foot][: max(1, height - 1)]
     for line in lines:
         line.truncate(width, overflow="ellipsis")
     return lines
+
+
+def bar_lines(latest_output: str, room: int) -> list[Text]:
+    lines = latest_output.split("\n")[-room:]
+    return [Text.assemble(("> ", "dim"), describe.one_line(line).strip()) if line else Text() for line in lines]
 
 
 def _title(summary: Summary, width: int, now: float) -> Text:

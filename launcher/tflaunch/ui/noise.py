@@ -5,8 +5,8 @@ import re
 # Only C++ sources count, since a script may log through absl in the same format. Fatal lines explain a crash, and stay.
 _SOURCE = r"\S+\.(?:cc|cpp|c|h):\d+"
 _HEAD = re.compile(
-    # A log line that lands on an unfinished Keras bar takes the bar with it. Keras draws it again.
-    r"(?: *\d+/(?:\d+|Unknown) .*?)?"
+    # A log line that lands on an unfinished bar of Keras or tqdm takes the bar with it, which is then drawn again.
+    r"(?: *\d+/(?:\d+|Unknown) .*?|.*? \[[\d:]+[<,][^\]]*\] *)?"
     rf"(?:[IWE]\d{{4}} \d\d:\d\d:\d+\.\d+ +\d+ {_SOURCE}\]"
     rf"|\d{{4}}-\d\d-\d\d \d\d:\d\d:\d\d\.\d+: [IWE] {_SOURCE}\]"
     r"|WARNING: All log messages before absl::InitializeLog\(\))"
@@ -27,10 +27,6 @@ class NoiseFilter:
         self._in_message = False
         self._block: re.Pattern[str] | None = None
 
-    @staticmethod
-    def starts_message(line: str) -> bool:
-        return _HEAD.match(line) is not None
-
     def hides(self, line: str) -> bool:
         """Whether this line, the next of the log, is TensorFlow's."""
         if self._block and (not line or self._block.match(line)):
@@ -41,5 +37,5 @@ class NoiseFilter:
             self._block = next((body for first, body in _BLOCKS if first.match(line)), None)
             if self._block or _SEQUEL.match(line):
                 return True
-        self._in_message = self.starts_message(line)
+        self._in_message = _HEAD.match(line) is not None
         return self._in_message
