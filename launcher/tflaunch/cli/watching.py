@@ -1,6 +1,7 @@
 """Watching a run from a terminal, and what signals then mean."""
 
 import signal
+from contextlib import closing
 from functools import partial
 from typing import NoReturn
 
@@ -10,6 +11,7 @@ from tflaunch.backends import registry
 from tflaunch.runs import following
 from tflaunch.store import runs
 from tflaunch.store.summary import EXIT_CODES, Summary
+from tflaunch.ui.lending import Lender
 from tflaunch.ui.watch import watch
 from tflaunch.wire.events import Event
 
@@ -37,7 +39,9 @@ class Viewer:
             self._stops.pass_on(partial(following.stop, paths))
             return follower.poll()
 
-        summary = watch(paths.root, poll, from_start=from_start, detached=lambda: self._hung_up)
+        with closing(Lender(paths, partial(following.stop, paths, force=False))) as lender:
+            lender.offer()
+            summary = watch(paths.root, poll, from_start=from_start, detached=lambda: self._hung_up, lender=lender)
         if summary.ended:
             runs.wait_for_processes(paths)
         raise typer.Exit(EXIT_CODES.get(summary.state, 0))

@@ -24,7 +24,7 @@ class Screen:
 
     def __init__(self, printer: Printer) -> None:
         self._printer = printer
-        self._drawn_at, self._step = -math.inf, 0
+        self._drawn_at, self._back_at, self._step = -math.inf, -math.inf, 0
 
     def say(self, message: str, style: str = "") -> None:
         lines = printable(message).rstrip("\n").split("\n")
@@ -51,12 +51,16 @@ class Screen:
     def clear(self) -> None:
         """Take the display away."""
 
+    def stay_away(self, seconds: float) -> None:
+        """Show no display and no progress for a while. Lines are still written."""
+        self._back_at = time.monotonic() + seconds
+
     def _write(self, text: str) -> None:
         self._printer.write(text)
 
     def _due(self, interval: float) -> bool:
         now = time.monotonic()
-        due = now - self._drawn_at >= interval
+        due = now - self._drawn_at >= interval and now >= self._back_at
         if due:
             self._drawn_at = now
         return due
@@ -76,6 +80,8 @@ class LiveScreen(Screen):
     def show(self, display: Display) -> None:
         if self._due(FRAME_INTERVAL):
             self._draw(display(*self._printer.size()))
+        elif self._waiting and time.monotonic() < self._back_at:
+            self.clear()
 
     def flush(self) -> None:
         self._draw(self._shown)

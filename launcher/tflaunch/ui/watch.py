@@ -2,11 +2,13 @@
 
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 
 from tflaunch.store.summary import Summary
 from tflaunch.text import plural, printable
 from tflaunch.ui.chief import ChiefOutput, Piece
+from tflaunch.ui.lending import Lender
 from tflaunch.ui.noise import NoiseFilter
 from tflaunch.ui.printer import Printer
 from tflaunch.ui.screens import LiveScreen, Screen
@@ -14,11 +16,14 @@ from tflaunch.ui.tables import closing_lines
 from tflaunch.wire.events import Event
 
 TICK = 0.1
+STEP_TIME = 1.0  # after a debugger's prompt, in which the display would only flicker ahead of the next
 
 Poll = Callable[[], tuple[Summary, list[Event]]]
 
 
-def watch(run_dir: Path, poll: Poll, *, from_start: bool, detached: Callable[[], bool]) -> Summary:
+def watch(
+    run_dir: Path, poll: Poll, *, from_start: bool, detached: Callable[[], bool], lender: Lender | None = None
+) -> Summary:
     """The first `poll` may return the whole journal: only what concerns this viewer is told."""
     summary, events = poll()
     if detached():
@@ -31,13 +36,27 @@ def watch(run_dir: Path, poll: Poll, *, from_start: bool, detached: Callable[[],
         view.attach(summary, events)
     while not summary.ended:
         view.update(summary)
-        time.sleep(TICK)
+        missed: list[Event] = []
+        if lender and (worker := lender.borrower(summary.attempt)):
+            view.give_way()
+            if not lender.lend(worker, partial(_is_over, poll, detached, missed)):
+                printer.write("\n")  # the cursor is behind the prompt
+            view.come_back()
+        else:
+            time.sleep(TICK)
         summary, events = poll()
         if detached():
             return summary
-        view.tell(summary, events)
+        view.tell(summary, missed + events)
     view.close(summary)
     return summary
+
+
+def _is_over(poll: Poll, detached: Callable[[], bool], missed: list[Event]) -> bool:
+    """Whether a debugger must give the terminal up. Events wait in `missed`, since nothing can be shown meanwhile."""
+    summary, events = poll()
+    missed += (event for event in events if event["type"] != "progress")
+    return summary.ended or detached() or any(event["type"] == "attempt" for event in events)
 
 
 class _View:
@@ -93,6 +112,13 @@ class _View:
         if self._chief:
             self._show(self._chief.read())
         self._screen.update(summary, self._chief.latest if self._chief else "")
+
+    def give_way(self) -> None:
+        self._drain()
+        self._screen.clear()
+
+    def come_back(self) -> None:
+        self._screen.stay_away(STEP_TIME)
 
     def close(self, summary: Summary) -> None:
         self._drain()

@@ -50,7 +50,7 @@ class Reporter:
         self._shared: dict[tuple[str, str], tuple[int, str]] = {}
         self._signals, self._wakeup = os.pipe()
         self._ending = self._got_sigterm = False
-        self._stop_requested = self._signalled = False
+        self._stop_requested = self._signalled = self._is_paused = False
         if rank == 0:
             progress.on_first_step = lambda parts: self.send(reports.FirstStep(type="first_step", parts=parts))
 
@@ -74,6 +74,11 @@ class Reporter:
     def is_worker(self) -> bool:
         """False in a process that the script forked."""
         return os.getpid() == self._pid
+
+    @property
+    def is_ending(self) -> bool:
+        """Whether the worker has given its last word."""
+        return self._ending
 
     def send(self, report: reports.Report) -> None:
         if self.is_worker:
@@ -108,14 +113,27 @@ class Reporter:
     def vote(self) -> Vote:
         return Vote.SIGNALLED if self._signalled else Vote(self._stop_requested)
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """While the user holds the script up. That is no hang, and a stop does not wait for the next step."""
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._is_paused = False
+
     def _serve(self) -> None:
         with self._socket.makefile("rb", buffering=0) as orders:
             while True:
+                if self._is_paused:
+                    self._progress.tick()
                 self.send(self._progress.report())
                 if select.select([self._socket], [], [], BEAT_INTERVAL)[0]:
                     self._obey(orders)
                 self._read_signals()
-                if self.vote and not self._ending and not self._progress.expects_a_step():
+                if self.vote and not self._ending and (self._is_paused or not self._progress.expects_a_step()):
+                    if self._is_paused and self._progress.has_unsaved_steps:
+                        self.notice("no checkpoint can be taken in the debugger, so the last one stands", "info")
                     self.leave_stopped(self._rank if self._signalled else None)
 
     def _read_signals(self) -> None:
@@ -184,7 +202,7 @@ class Reporter:
         blame: int | None = None,
     ) -> NoReturn:
         """Report an error and leave. It is not an exception, so that no script can catch it and go on."""
-        _flush()
+        flush_output()
         message, detail = (text.mask(said, self._secrets) for said in (message, detail))
         with suppress(OSError):
             os.write(2, f"\n{END_OF_OUTPUT}\n{detail or message}\n".encode(errors="replace"))
@@ -203,7 +221,7 @@ class Reporter:
         for call in self.before_last_word if self.is_worker else ():
             with suppress(Exception):  # the word must go out
                 call(report)
-        _flush()
+        flush_output()
         self.send(self._progress.report())
         self.send(report)
 
@@ -213,7 +231,7 @@ class Reporter:
         _exit(code)
 
 
-def _flush() -> None:
+def flush_output() -> None:
     for stream in (sys.stdout, sys.stderr):
         with suppress(Exception):
             stream.flush()

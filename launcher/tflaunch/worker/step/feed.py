@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import sys
 import threading
-import time
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -15,6 +14,7 @@ import tensorflow as tf
 import wrapt
 
 from tflaunch.worker.core import device
+from tflaunch.worker.core.clock import clock
 from tflaunch.worker.core.runtime import run
 from tflaunch.worker.core.upstream import overwrite
 from tflaunch.worker.step import decoding, pipelines
@@ -148,8 +148,8 @@ class Feed:
         return self._ahead[0] if isinstance(self._ahead[0], Batch) else None
 
     def take(self) -> Batch:
-        began, batch = time.monotonic(), self.peek()
-        self.source.seconds_waited += time.monotonic() - began
+        began, batch = clock.now(), self.peek()
+        self.source.seconds_waited += clock.now() - began
         if isinstance(self._ahead[0], Exception):
             if self.source.decoding and isinstance(self._ahead[0], tf.errors.OpError):
                 decoding.give_up()
@@ -190,9 +190,9 @@ class Feed:
 
     def settle(self) -> None:
         if self._reading:
-            began, reading, self._reading = time.monotonic(), self._reading, None
+            began, reading, self._reading = clock.now(), self._reading, None
             reading.result()
-            self.source.seconds_waited += time.monotonic() - began
+            self.source.seconds_waited += clock.now() - began
 
     def skip(self, *, whole_pass: bool) -> Batch | None:
         """Pass over one batch. Within a pass that is skipped whole, most need not be read."""

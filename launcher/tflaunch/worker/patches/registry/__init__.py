@@ -19,7 +19,7 @@ from tflaunch.worker.patches.registry.patch import Missing, Patch, Table
 
 # Names groups of patches to leave out. It is for tests, which show that each is needed and that the checks notice.
 SWITCH = "TFLAUNCH_DISABLE_CORRECTIONS"
-_OF_PYTHON = ("bz2", "logging.handlers", "sqlite3", "tarfile", "urllib.request", "zipfile")
+_OF_PYTHON = ("bz2", "logging.handlers", "pdb", "sqlite3", "tarfile", "urllib.request", "zipfile")
 _TRACKERS = ("clearml", "mlflow", "wandb")
 PACKAGES = (*_OF_PYTHON, "h5py", "numpy", "numpy.random", "pandas", *FRAMEWORKS, *_TRACKERS, *TUNERS)
 

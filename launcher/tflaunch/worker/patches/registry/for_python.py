@@ -1,10 +1,11 @@
 """The patches of the standard library and of NumPy."""
 
 import random
+from functools import partial
 from types import MethodType
 
 from tflaunch.worker.core import seeding, sources
-from tflaunch.worker.patches import ending
+from tflaunch.worker.patches import debugging, ending
 from tflaunch.worker.patches.registry.patch import Patch, Table
 
 _PYTHON: Table = {
@@ -26,4 +27,11 @@ _NUMPY_RANDOM = [
     Patch("numpy.random.bit_generator:randbits", seeding.numpy_entropy, why="it seeds generators that have no seed"),
     Patch("numpy.random:seed", seeding.seed_numpy, why="the script's seed is part of a call's identity"),
 ]
-TABLES = {"python": _PYTHON, "numpy.random": {"numpy_seeds": _NUMPY_RANDOM}}
+_of_pdb = partial(Patch, when=debugging.is_pdb_a_debugger)
+_PDB = [
+    _of_pdb("pdb:Pdb.reset", debugging.begin, why="without a terminal it quits, and each retry would do the same"),
+    _of_pdb("pdb:Pdb.interaction", debugging.interact, why="a worker's input is empty, and its output is a log"),
+    _of_pdb("pdb:Pdb.stop_here", debugging.stops_at, why="it would step into our code"),
+    _of_pdb("pdb:Pdb.get_stack", debugging.stack, why="it would list our frames"),
+]
+TABLES = {"python": _PYTHON, "pdb": {"debugger": _PDB}, "numpy.random": {"numpy_seeds": _NUMPY_RANDOM}}
