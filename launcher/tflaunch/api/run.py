@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import pickle
 import time
 from collections.abc import Callable, Sequence
@@ -135,7 +136,9 @@ class Run:
         """The workers' output so far, as `tflaunch logs` prints it."""
         from tflaunch.runs import logs
 
-        return b"".join(logs.read(self.paths, rank, attempt, follow=False)).decode(errors="replace")
+        copier = logs.Verbatim(out := io.BytesIO(), headings=None in (rank, attempt))
+        logs.copy(self.paths, rank, attempt, copier, follow=False)
+        return out.getvalue().decode(errors="replace")
 
     def down(self, *, now: bool = False) -> Status:
         """Checkpoint, unless `now` is set, and stop. It returns once no process is left."""

@@ -1,22 +1,26 @@
-"""Reading workers' logs as one stream."""
+"""Choosing workers' logs, and copying them as they grow."""
 
 import time
-from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO, Protocol
 
 from tflaunch.errors import DamagedFile, UsageError
 from tflaunch.runs import following
 from tflaunch.store import runs
 from tflaunch.store.paths import RunPaths
 
-_BLOCK = 2**20
+BLOCK = 2**20
+HEADING = "==> attempt {}, rank {} <=="
+
+Logs = dict[tuple[int, int], Path]  # by attempt and rank
 
 
-def read(paths: RunPaths, rank: int | None, attempt: int | None, *, follow: bool) -> Iterator[bytes]:
-    """Unless one log is chosen, a line ahead of each says whose it is."""
+class Copier(Protocol):
+    def copy(self, logs: Logs, *, to_end: bool) -> None: ...
+
+
+def copy(paths: RunPaths, rank: int | None, attempt: int | None, copier: Copier, *, follow: bool) -> None:
     follower = following.RunFollower(paths)
-    offsets: dict[Path, int] = {}
-    showing, line_open = None, False
     while True:
         try:
             ended = follower.poll()[0].ended
@@ -27,16 +31,30 @@ def read(paths: RunPaths, rank: int | None, attempt: int | None, *, follow: bool
         if found and not wanted and (ended or not follow):
             known = "attempts 0 to {} and ranks 0 to {}".format(*map(max, zip(*found, strict=True)))
             raise UsageError(f"there is no such log. {paths.root.name} has {known}.")
-        for key, path in wanted.items():
-            with open(path, "rb") as file:
-                end = path.stat().st_size
-                file.seek(offsets.get(path, 0))
-                while file.tell() < end and (data := file.read(_BLOCK)):
-                    if showing != key and None in (rank, attempt):
-                        yield b"\n" * line_open + b"==> attempt %d, rank %d <==\n" % key
-                    showing, line_open = key, not data.endswith(b"\n")
-                    yield data
-                offsets[path] = file.tell()
+        copier.copy(wanted, to_end=ended or not follow)
         if ended or not follow:
             return
         time.sleep(0.1)
+
+
+class Verbatim:
+    """Copies what is new in the logs, byte for byte."""
+
+    def __init__(self, out: BinaryIO, *, headings: bool) -> None:
+        self._out, self._headings, self._is_line_open = out, headings, False
+        self._offsets: dict[Path, int] = {}
+        self._showing: tuple[int, int] | None = None
+
+    def copy(self, logs: Logs, *, to_end: bool) -> None:
+        out = self._out
+        for key, path in logs.items():
+            with open(path, "rb") as file:
+                end = path.stat().st_size
+                file.seek(self._offsets.get(path, 0))
+                while file.tell() < end and (data := file.read(BLOCK)):
+                    if self._showing != key and self._headings:
+                        out.write(b"\n" * self._is_line_open + HEADING.format(*key).encode() + b"\n")
+                    self._showing, self._is_line_open = key, not data.endswith(b"\n")
+                    out.write(data)
+                self._offsets[path] = file.tell()
+        out.flush()

@@ -52,7 +52,7 @@ def register(name: str, source: str) -> None:
 
 def show_as(name: str, source: str) -> None:
     """Tracebacks and AutoGraph read lines from here. An entry without a time is never checked against the disk."""
-    linecache.cache[name] = (len(source), None, [line + "\n" for line in source.split("\n")], name)
+    linecache.cache[name] = (len(source), None, [line + "\n" for line in source.removesuffix("\n").split("\n")], name)
 
 
 def loaded() -> list[str]:
