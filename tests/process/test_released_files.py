@@ -41,7 +41,7 @@ def stand_in(lab, program, answer):
 
 def test_a_failed_run_is_read_as_before_and_restarts(old):
     before = json.loads((old.home.parent / "status.json").read_text()) | {"sharing": [], "ring_cause": ""}
-    before |= dict.fromkeys(("start", "recovery", "shares", "straggler"))
+    before |= dict.fromkeys(("start", "recovery", "shares", "straggler")) | {"args": ["--epochs", "3"]}
     for worker in before["workers"]:
         worker |= dict.fromkeys(("device", "gpu", "gpu_model", "gpu_use", "gpu_memory", "transport"))
     assert json.loads(call(old, "status", "failed", "--json")) == before

@@ -9,7 +9,7 @@ import typer
 from tflaunch import text
 from tflaunch.cli import options
 from tflaunch.errors import UsageError
-from tflaunch.store import runs
+from tflaunch.store import arguments, runs
 
 
 def status(name: options.Name = None, as_json: options.Json = False) -> None:
@@ -18,7 +18,7 @@ def status(name: options.Name = None, as_json: options.Json = False) -> None:
 
     summary = summarize(runs.find(name))
     if as_json:
-        print(json.dumps(summary.public(), indent=2))
+        print(json.dumps(arguments.public(summary), indent=2))
     else:
         from tflaunch.ui.tables import print_status
 
@@ -36,7 +36,7 @@ def ls(as_json: options.Json = False) -> None:
         except (UsageError, OSError) as error:
             print(f"tflaunch: warning: {text.printable(str(error))}", file=sys.stderr)
     if as_json:
-        print(json.dumps([summary.public() for summary in summaries], indent=2))
+        print(json.dumps([arguments.public(summary) for summary in summaries], indent=2))
     else:
         from tflaunch.ui.tables import print_runs
 

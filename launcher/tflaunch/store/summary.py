@@ -136,7 +136,7 @@ class Summary:
         return summary
 
     def public(self) -> dict[str, Any]:
-        """What `status --json` prints."""
+        """The journal's part of what `status --json` prints."""
         return {key: value for key, value in asdict(self).items() if key not in _PRIVATE}
 
     def apply(self, event: events.Event) -> None:

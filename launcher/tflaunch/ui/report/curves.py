@@ -1,7 +1,9 @@
 """The metrics of one run, or of several over each other."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 
+from tflaunch.ui.describe import number
 from tflaunch.ui.report.charts import Curve, chart
 from tflaunch.ui.report.history import History
 from tflaunch.ui.report.markup import Content, legend, note, swatch, tag
@@ -38,6 +40,20 @@ def metrics(runs: Sequence[ReportedRun]) -> Content:
         tag("div.charts", charts),
         note("There are more metrics than are drawn here.") if has_more else None,
     ]
+
+
+def best_epochs(history: History) -> Content:
+    """One for each call of `fit`, since two calls may train different models. Calls in a loop have one together."""
+    calls, overall = history.best.by_call(), history.best.overall()
+    if overall and (len(calls) > MAX_FITS or len(calls) == max(record.overall for _, record in calls) > 1):
+        found = [(f"{overall[1].overall:,}", *overall)]
+    else:
+        starts = [epoch for epoch, _ in history.fit_starts.values()]
+        found = [
+            (f"{one.epoch:,}" + f" of call {bisect_left(starts, one.overall)} of fit" * (len(starts) > 1), name, one)
+            for name, one in calls
+        ]
+    return [tag("p.best", f"Best epoch: {at}, with a {name} of {number(one.value)}.") for at, name, one in found]
 
 
 def _lines(runs: Sequence[ReportedRun], axis: str, names: list[str]) -> list[Curve]:

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tflaunch.store.summary import ENDED
+from tflaunch.ui.report.best import BestEpochs
 from tflaunch.ui.report.load import Load
 from tflaunch.ui.report.series import Series
 from tflaunch.wire.events import Event, Failure
-from tflaunch.wire.reports import Epoch
+from tflaunch.wire.reports import Epoch, Notice
 
 MAX_METRICS = 48
 MAX_MARKS = 120
@@ -27,7 +28,13 @@ class Span:
     stepping_since: float | None = None
     first_step: int = 0
     last_step: int = 0
+    known_step: int = 0  # by other news than the samples of progress, which miss an attempt's last moment
     training_time: float = 0.0
+
+    @property
+    def steps(self) -> str:
+        last = max(self.last_step, self.known_step)
+        return f"{self.first_step:,} to {last:,}" if last > self.first_step else "none"
 
 
 @dataclass
@@ -45,6 +52,7 @@ class History:
     by_step: dict[str, Series] = field(default_factory=dict)
     has_more_metrics: bool = False
     fit_starts: dict[int, tuple[int, int]] = field(default_factory=dict)  # the epochs and steps before each
+    best: BestEpochs = field(default_factory=BestEpochs)
     load: Load = field(default_factory=Load)
     _updated: float | None = None
     _mark_stride: int = 1
@@ -73,7 +81,7 @@ class History:
                 self._end_attempt("begun again")
                 if event["void_fit"] is not None:
                     self._forget_epochs(event["void_fit"])
-            case "notice":
+            case "notice" if not _is_passing(event):
                 self.notices[event["message"]] = None
             case "resumed":
                 self.attempts[-1].last_step = event["step"]
@@ -81,6 +89,10 @@ class History:
                     self.attempts[-1].first_step = event["step"]
             case "checkpoint":
                 self._note_checkpoint(event["step"])
+                if event.get("attempt") == (attempt := self.attempts[-1]).number:
+                    attempt.known_step = max(attempt.known_step, event["step"])
+            case "first_step" if event["attempt"] == (attempt := self.attempts[-1]).number:
+                attempt.known_step = max(attempt.known_step, attempt.first_step + 1)
             case "progress":
                 self.attempts[-1].training_time = event.get("training_time") or self.attempts[-1].training_time
                 self.load.note(self.clock, event["workers"])
@@ -121,6 +133,7 @@ class History:
             self.fit_starts.popitem()
         self._epoch = self._epoch_shifts[fit] + event["epoch"], event["step"]
         self._plot(self.by_epoch, self._epoch[0], event["metrics"])
+        self.best.note(fit, event["epoch"], self._epoch[0], event["metrics"])
 
     def _forget_epochs(self, void_fit: int) -> None:
         """The call begins again under a new number, and its epochs take the place of these."""
@@ -128,6 +141,7 @@ class History:
             _, self._epoch = self.fit_starts.popitem()
         for series in self.by_epoch.values():
             series.rewind(self._epoch[0] + 1)
+        self.best.rewind(self._epoch[0] + 1)
 
     def _reach(self, step: int) -> bool:
         """Whether the step is new to this attempt."""
@@ -147,6 +161,11 @@ class History:
                 self.has_more_metrics = True
             else:
                 (curves.get(name) or curves.setdefault(name, Series())).add(x, value)
+
+
+def _is_passing(notice: Notice) -> bool:
+    """Short of a warning, the supervisor and the agents only say what they are doing. A worker speaks of the training."""
+    return notice.get("level") == "info" and "rank" not in notice
 
 
 def read_history(journal: Path) -> History:

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from importlib.resources import files
 
 from tflaunch import __version__
+from tflaunch.store import arguments
 from tflaunch.sweep.results import Results
 from tflaunch.text import duration, plural
 from tflaunch.ui import describe, starts, sweeps
-from tflaunch.ui.report import curves, settings, timeline, workers
+from tflaunch.ui.report import curves, settings, timeline, workers, written
 from tflaunch.ui.report.markup import Content, Markup, badge, bar, legend, note, shorten, swatch, table, tag
 from tflaunch.ui.report.subjects import ReportedRun, Selection
 
@@ -63,13 +64,17 @@ def _run(run: ReportedRun, *, alone: bool) -> Content:
     ways = [tag("li", shorten(describe.sharing(shared), 2000)) for shared in summary.sharing]
     devices = [tag("li", shorten(line, 2000)) for line in describe.device_lines(summary)]
     firsts = [tag("li", f"{name}: {' '.join(phrases)}") for name, phrases in starts.latest(summary).items() if phrases]
+    command, outputs = arguments.command_line(summary.script, arguments.shown(run.paths)), written.files(run)
+    best = curves.best_epochs(history)
     return [
-        note(f"{summary.script}, seed {summary.seed}, started on {began}") if summary.created else None,
+        tag("p.command", tag("code", shorten(command, 4000))) if summary.created else None,
+        note(f"Seed {summary.seed}, started on {began}") if summary.created else None,
         tag("p.finding", summary.message) if summary.message else None,
         None if summary.ended else note("The run was still going when this page was written."),
         note("This shows the run since its last restart with --fresh.") if history.was_reset else None,
         _tiles("facts", facts),
-        _section("Metrics", _tiles("metrics", latest), drawn) if alone or summary.metrics else None,
+        _section("Metrics", _tiles("metrics", latest), best, drawn) if alone or summary.metrics else None,
+        _section("Files", outputs) if outputs else None,
         _section("Timeline", timeline.timeline(run)),
         _section("Where the time went", timeline.time_spent(history)),
         _section("Time to the first step", tag("ul.notices", firsts)) if firsts else None,

@@ -47,7 +47,7 @@ def timeline(run: ReportedRun) -> Content:
         (swatch(kind="checkpoint"), plural(history.checkpoint_count, "checkpoint") + drawn),
         (swatch(kind="failure"), plural(len(history.failures), "failure")),
     ]
-    return [tag("div.scrolls", picture), legend(key), _attempts(run, counted), _failures(history)]
+    return [tag("div.scrolls", picture), legend(key), _attempts(run), _failures(history)]
 
 
 def _span(attempt: Span, x: Ruler, counted: bool) -> Markup:
@@ -63,7 +63,7 @@ def _span(attempt: Span, x: Ruler, counted: bool) -> Markup:
     )
 
 
-def _attempts(run: ReportedRun, counted: bool) -> Content:
+def _attempts(run: ReportedRun) -> Content:
     attempts = run.history.attempts
     rows: list[list[Content]] = [
         [
@@ -71,7 +71,7 @@ def _attempts(run: ReportedRun, counted: bool) -> Content:
             str(attempt.workers),
             duration(attempt.start),
             duration(attempt.end - attempt.start),
-            f"{attempt.first_step:,} to {attempt.last_step:,}" if counted else "-",
+            "-" if run.summary.raw else attempt.steps,
             badge(attempt.outcome or run.summary.state),
         ]
         for attempt in attempts[-MAX_LISTED:]

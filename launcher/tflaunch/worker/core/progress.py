@@ -21,6 +21,8 @@ class Progress:
         self._waiting: tuple[str | None, float] | None = None
         self._stepped_at: float | None = None
         self._step_time: float | None = None
+        self._gap: float | None = None  # between two steps, whatever filled it
+        self._has_prepared = False  # since the last step: traced, checked, restored or waited for a checkpoint
         self._wait_time: float | None = None
         self._entered_at = 0.0
         self._pace = 0, 0.0, 0.0  # rows, seconds, and those of them spent in exchanges
@@ -33,11 +35,13 @@ class Progress:
 
     def enter(self, phase: reports.Phase) -> None:
         self._phase, self._entered_at = phase, time.monotonic()
+        self._has_prepared |= phase == "prepare"
         self._ticks += 1
         self._start.enter(phase)
 
     def spending(self, part: reports.StartPart) -> AbstractContextManager[None]:
         """Name what the time goes to, for the account of the way to the first step."""
+        self._has_prepared = True
         return self._start.spending(part)
 
     @contextmanager
@@ -92,12 +96,18 @@ class Progress:
         self._logs = logs
 
     def stepped(self, logs: Any = None, rows: int = 0, waited: float | None = None, *, counts: bool = True) -> None:
-        """Note a step. One that gives its `rows` goes into the samples per second."""
+        """Note a step. One that gives its `rows` goes into the samples per second.
+
+        The step time runs from step to step, callbacks included, but never over any preparing.
+        """
         now = time.monotonic()
+        took = now - max(self._entered_at, self._stepped_at or 0.0)
         if self._stepped_at is not None:
-            self._step_time = _smoothed(self._step_time, now - self._stepped_at)
+            self._gap = _smoothed(self._gap, now - self._stepped_at)
+            if rows or not self._has_prepared:
+                self._step_time = _smoothed(self._step_time, took if self._has_prepared else now - self._stepped_at)
+        self._has_prepared = False
         if rows:
-            took = now - max(self._entered_at, self._stepped_at or 0.0)
             self._pace = self._pace[0] + rows, self._pace[1] + took, self._pace[2] + min(took, waited or 0.0)
         if waited is not None:
             self._wait_time = _smoothed(self._wait_time, waited)
@@ -148,7 +158,7 @@ class Progress:
         self._has_tracked_loop = True
 
     def expects_a_step(self) -> bool:
-        patience = max(LOOP_PATIENCE[0], LOOP_PATIENCE[1] * (self._step_time or 0.0))
+        patience = max(LOOP_PATIENCE[0], LOOP_PATIENCE[1] * (self._gap or 0.0))
         is_looping = self._has_tracked_loop and time.monotonic() - (self._stepped_at or 0.0) < patience
         return self.has_unsaved_steps or is_looping
 
