@@ -3,7 +3,17 @@
 workers: 2
 
 # name: ionosphere        # a name in use is refused; `tflaunch restart` continues that run
+# seed: 1                 # by default drawn once and recorded
+# cores: 4                # for each worker; by default an equal share
+# gpus: [0, 1]            # or none; by default all
+# local_python: .venv/bin/python          # for this machine's workers; by default the active environment
+# raw: false              # true only sets TF_CONFIG, supervises and restarts
 
+# input: slice            # shard or own, for a script that reads only a worker's part of the data
+# guard: true             # check that the workers have the same batches and weights
+# gradient_check: true    # check that the model computes the same on a divided batch
+# local_batchnorm: false  # true is faster, and not exact
+# allow_untested_keras: false
 # collectives: auto       # how GPUs exchange: nccl, ring, or NCCL where a trial of it passes
 # shares: even            # each worker's part of a batch: auto goes by their speed, and 3,1 fixes them
 # compress: none          # bf16 halves the gradients on a slow link, and is not exact
@@ -28,8 +38,8 @@ workers: 2
 #   - {host: gpu5, address: 10.0.0.5, workers: 2, gpus: [0, 1], python: /opt/venv/bin/python}
 #   - {host: gpu6, spare: true}
 # ssh: {config: ./ssh_config, options: {ConnectTimeout: 10}}
-# python: .venv/bin/python                # on remote hosts
-# setup: python3 -m venv .venv && .venv/bin/pip install tensorflow==2.22.1 keras==3.12.4
+# setup: auto             # give each host this machine's TensorFlow and Keras, and your requirements.txt
+# python: python3         # on remote hosts; without `setup`, one that has TensorFlow
 # include: [data/]        # send these too, though ignored or outside the project folder
 # workdir: ~/tflaunch     # on remote hosts
 # ports: 20000-20100      # for a firewall between the hosts

@@ -23,7 +23,7 @@ def pins(text):
     return re.findall(r"\b(tensorflow|keras)(?:\[[\w-]+\])?==([\d.*]*[\d*])", text)
 
 
-@pytest.mark.parametrize("page", ["docs/ssh.md", "cluster.yaml"])
+@pytest.mark.parametrize("page", ["docs/environments.md"])
 def test_the_setup_of_hosts_gives_every_python_the_same_versions(page):
     text = (ROOT / page).read_text()
     commands = re.findall(r"pip install .*", text)

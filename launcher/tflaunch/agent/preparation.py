@@ -14,8 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from tflaunch.agent import machine, network, usage
+from tflaunch.agent.environments import BuildFailed, Environment
 from tflaunch.agent.project import ProjectCopy
 from tflaunch.config.placement import Machine
+from tflaunch.config.recipe import Recipe
 from tflaunch.store import checkpoints, disks
 from tflaunch.store.locks import WATCH_TIME, Lock
 from tflaunch.store.paths import RunPaths
@@ -145,7 +147,9 @@ class HostSetup:
             while not self.has_files:
                 yield
             copy.pin_sources(self.paths, self.config["launch"])
-            if (command := self.config["setup"]) and copy.needs_setup(command):
+            if recipe := Recipe.decode(self.config["setup"]):
+                yield from self._use_environment(copy, recipe)
+            elif (command := self.config["setup"]) and copy.needs_setup(command):
                 self._send({"type": "notice", "level": "info", "message": f"{self.name}: running setup"})
                 if output := (yield from wait_for(self._jobs.submit(copy.run_setup, command, self.env))):
                     raise Unusable("setup", f"its setup failed: {output.splitlines()[-1].rstrip('.')}", output)
@@ -156,6 +160,23 @@ class HostSetup:
         if not (began := self.paths.internal / "began").exists():
             began.touch()  # what is newer than this, the run has written
 
+    def _use_environment(self, copy: ProjectCopy, recipe: Recipe) -> Generator[None, None, None]:
+        given = None
+        if self.name in recipe.own_python:
+            self._find_python()
+            given = self.python
+        try:
+            environment = yield from wait_for(self._jobs.submit(Environment, copy, recipe, given, self.env))
+            if not environment.is_built:
+                said = f"{self.name}: building an environment with {environment.contents}. That can take minutes"
+                self._send({"type": "notice", "level": "info", "message": said})
+                yield from wait_for(self._jobs.submit(environment.build))
+        except BuildFailed as failure:
+            raise Unusable("setup", *failure.args) from None
+        for warning in environment.warnings():
+            self._send({"type": "notice", "message": f"{self.name}: {warning}"})
+        self.python, self.env = str(environment.python), environment.activated()
+
     def close_workspace(self) -> None:
         if self.workspace and self.copy and self.lock is not None:
             with suppress(OSError):
@@ -165,7 +186,7 @@ class HostSetup:
         given = os.path.expanduser(self.python)
         found = shutil.which(os.path.join(self.project, given) if "/" in given else given, path=self.env.get("PATH"))
         if not found:
-            fix = "Give the right path as `python` in the spec, or make it with `setup`"
+            fix = "Give the right path as `python` in the spec, or leave that out and write `setup: auto`"
             raise Unusable("python", f"it has no {self.python}. {fix}")
         self.python = found
 
@@ -176,6 +197,8 @@ class HostSetup:
             raise Unusable("python", f"{self.python} does not run there, or is older than 3.10", done.stderr[-3000:])
         versions = dict(json.loads(done.stdout.splitlines()[-1]))
         if not versions["TensorFlow"] and not self.config["raw"]:
-            fix = "Install it there, add a `setup` that does, or name another `python` in the spec"
+            fix = "Write `setup: auto` in the spec to have it installed, or name another `python` there"
+            if not self.copy:  # no setup runs on this machine, or under a scheduler
+                fix = "Install it, or name another interpreter with --python"
             raise Unusable("versions", f"{self.python} has no TensorFlow there. {fix}")
         return versions

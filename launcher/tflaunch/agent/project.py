@@ -24,6 +24,7 @@ class ProjectCopy:
         self.root, self._files = self._state / "files", shipment["files"]
         self.folder = Path(os.path.normpath(self.root / shipment["project"]))
         self.folder.mkdir(parents=True, exist_ok=True)
+        self.environments, self.setup_log = self._state / "environments", self._state / "setup.log"
         self._index: dict[str, list[list[int]]] = {}  # what each file was at its source, and is here
         self.lock = Lock(self._state / "lock")
         self._setup: subprocess.Popen[bytes] | None = None
@@ -87,11 +88,16 @@ class ProjectCopy:
 
     def run_setup(self, command: str, env: dict[str, str]) -> str | None:
         """What it printed last, if it fails. It is given to sh as a file, to stay off the command line."""
-        script, log = self._state / "setup.sh", self._state / "setup.log"
-        write_atomically(script, command.encode())
-        with open(log, "wb") as output:
-            self._setup = processes.start(["sh", "-e", script], stdout=output, stderr=output, cwd=self.folder, env=env)
-        if self._setup.wait():
-            return read_end(log, 3000).strip() or f"exit code {self._setup.returncode}"
+        write_atomically(script := self._state / "setup.sh", command.encode())
+        if failure := self.run(["sh", "-e", script], env):
+            return failure
         write_atomically(*self._setup_mark(command))
+        return None
+
+    def run(self, command: list[str | Path], env: dict[str, str], *locks: int) -> str | None:
+        """Run a step of a setup, which `unlock` cuts short. Returns what it printed last, if it fails."""
+        with open(self.setup_log, "wb") as log:
+            self._setup = processes.start(command, stdout=log, stderr=log, cwd=self.folder, env=env, pass_fds=locks)
+        if self._setup.wait():
+            return read_end(self.setup_log, 3000).strip() or f"exit code {self._setup.returncode}"
         return None

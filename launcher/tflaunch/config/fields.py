@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Val
 
 from tflaunch.config import values
 from tflaunch.config.document import Blank, Location
+from tflaunch.config.recipe import AUTO
 
 # Marks a field where a bare `~` is the home folder rather than YAML's null.
 TILDE_IS_HOME = object()
@@ -67,6 +68,15 @@ def _local_path(text: str, info: ValidationInfo) -> str:
     return os.path.abspath(os.path.join((info.context or {}).get("folder", ""), path))
 
 
+def _local_program(text: str, info: ValidationInfo) -> str:
+    """A bare name is looked up in PATH."""
+    return _local_path(text, info) if "/" in text else text
+
+
+def _setup(text: str) -> str:
+    return AUTO if text.strip().lower() == AUTO else text
+
+
 def _shares(value: Any) -> str:
     return values.parse_shares(",".join(map(str, value)) if isinstance(value, list) else str(value))
 
@@ -110,6 +120,8 @@ NONE_IF_EMPTY = AfterValidator(lambda section: section if section and section !=
 Text = Annotated[str, parsed(_text)]
 PathText = Annotated[Text, AfterValidator(values.check_path)]
 LocalPath = Annotated[PathText, AfterValidator(_local_path)]
+LocalProgram = Annotated[PathText, AfterValidator(_local_program)]
+Setup = Annotated[Text, AfterValidator(_setup)]
 Name = Annotated[str, parsed(values.check_name)]
 WorkerCount = Annotated[int, count(1, values.MAX_WORKERS)]
 Duration = Annotated[float, parsed(values.parse_duration)]
@@ -118,6 +130,7 @@ Size = Annotated[int, parsed(values.parse_size)]
 PortRange = Annotated[tuple[int, int], parsed(values.parse_port_range)]
 Collectives = Annotated[str, parsed(values.parse_collectives)]
 Compress = Annotated[str, parsed(values.parse_compress)]
+Input = Annotated[str, parsed(values.parse_input)]
 Shares = Annotated[str, BeforeValidator(_shares)]
 Gpus = Annotated[list[int], BeforeValidator(_gpus)]
 Options = Annotated[dict[str, Annotated[str, parsed(str)]], BeforeValidator(_options)]

@@ -58,6 +58,8 @@ def _suggestion(section: type[Section], key: str) -> str:
         return "Put a space after the colon."
     known = list(section.model_fields)
     spelled = key.lower().replace("-", "_")
+    if spelled.startswith("no_") and spelled[3:] in known:  # as the flag is spelled
+        return f'Write "{spelled[3:]}: false".'
     homes = [] if spelled in known else _homes(spelled)
     if homes:
         return f"It belongs {' or '.join(homes)}. Check its indent."

@@ -9,7 +9,8 @@ from tflaunch.config import fields as kinds
 from tflaunch.config import kubernetes as kube
 from tflaunch.config.fields import LocalPath, LocatedError, Options, Section, Text, WorkerCount, count, parsed
 from tflaunch.config.hosts import MAX_HOSTS, check_address, expand, split_target
-from tflaunch.config.values import MAX_WORKERS, quoted
+from tflaunch.config.recipe import AUTO
+from tflaunch.config.values import MAX_SEED, MAX_WORKERS, quoted
 
 
 class HostEntry(Section):
@@ -71,18 +72,28 @@ _NAME_ALONE = BeforeValidator(lambda entry: {"host": entry} if isinstance(entry,
 class Spec(Section):
     name: kinds.Name | None = None
     workers: WorkerCount | None = None
+    cores: Annotated[int, count(1)] | None = None
+    gpus: kinds.Gpus | None = None
+    seed: Annotated[int, count(0, MAX_SEED)] | None = None
+    raw: bool = False
+    input: kinds.Input | None = None
+    guard: bool = True
+    gradient_check: bool = True
+    local_batchnorm: bool = False
+    allow_untested_keras: bool = False
     collectives: kinds.Collectives | None = None
     shares: kinds.Shares | None = None
     compress: kinds.Compress | None = None
     hosts: Annotated[list[Annotated[HostEntry, _NAME_ALONE]], kinds.ONE_OR_MANY] = Field(default_factory=list)
     ssh: Ssh = Field(default_factory=Ssh)
     python: Text | None = None
+    local_python: kinds.LocalProgram | None = None
     include: Annotated[list[LocalPath], kinds.ONE_OR_MANY] = Field(default_factory=list)
     max_upload: kinds.Size | None = None
     workdir: Annotated[kinds.PathText | None, kinds.TILDE_IS_HOME] = None
     ports: kinds.PortRange | None = None
     env: kinds.Env = Field(default_factory=dict, repr=False)
-    setup: Text | None = None
+    setup: kinds.Setup | None = None
     recovery: Recovery = Field(default_factory=Recovery)
     checkpoint: Checkpointing = Field(default_factory=Checkpointing)
     slurm: Annotated[Slurm | None, kinds.NONE_IF_EMPTY] = None
@@ -117,6 +128,9 @@ class Spec(Section):
         places = [key for key in ("hosts", "slurm", "kubernetes") if getattr(self, key)]
         if len(places) > 1:
             raise LocatedError(f'this and "{places[0]}" both say where the workers run. Keep one.', places[1])
+        if self.setup == AUTO and (self.slurm or self.kubernetes):
+            source = "Slurm's nodes use this machine's environment" if self.slurm else "Pods use what their image holds"
+            raise LocatedError(f'"auto" builds environments on SSH hosts only. {source}, so remove this line.', "setup")
         return self
 
 

@@ -5,10 +5,12 @@ import re
 from decimal import Decimal
 
 from tflaunch.text import plural
+from tflaunch.wire.settings import INPUT_MODES
 
 MAX_WORKERS = 1024
 MAX_GPU_INDEX = 1023
 MAX_NAME_LENGTH = 63
+MAX_SEED = 2**32 - 1
 
 _WHOLE = "[0-9]{1,15}"
 _NUMBER = rf"(?:{_WHOLE}(?:\.{_WHOLE})?|\.{_WHOLE})"
@@ -106,6 +108,10 @@ def parse_collectives(text: str) -> str:
 
 def parse_compress(text: str) -> str:
     return _one_of(text, "none", "bf16")
+
+
+def parse_input(text: str) -> str:
+    return _one_of(text, *INPUT_MODES)
 
 
 def parse_shares(text: str) -> str:

@@ -49,7 +49,7 @@ def examine(config: RunConfig, env: dict[str, str], folder: Path, say: Callable[
             return [Check(name, "submit", "ok", backend.check(config, env))]
         except UsageError as error:
             return [_failed(name, "submit", " ".join(str(error).splitlines()))]
-    config = replace(config, name="doctor", token=folder.name[-8:], checkpoint_dir=None, max_restarts=0)
+    config = replace(config, name="doctor", token=folder.name[-8:], checkpoint_dir=None, max_restarts=0, raw=False)
     visit = Visit(config, env, folder, say)
     try:
         ready = visit.prepare()

@@ -14,14 +14,15 @@ from tflaunch.backends import registry
 from tflaunch.config import placement, values
 from tflaunch.config.load import load_spec
 from tflaunch.config.model import HostEntry, Spec
+from tflaunch.config.recipe import AUTO
 from tflaunch.config.run import LOCALHOST, HostConfig, Remote, RunConfig
 from tflaunch.errors import UsageError, value_of
-from tflaunch.runs import interpreter
+from tflaunch.runs import interpreter, recipes
 from tflaunch.runs.flags import Flags
 from tflaunch.store import stored
 from tflaunch.store.paths import RunPaths
 from tflaunch.transports import shipment, slurm
-from tflaunch.wire.settings import ALLREDUCE_PROGRAM, INPUT_MODES, Training
+from tflaunch.wire.settings import ALLREDUCE_PROGRAM, Training
 
 T = TypeVar("T")
 
@@ -33,15 +34,27 @@ def find_spec(path: Path | None) -> Spec:
     return load_spec(path or default) if path or os.path.lexists(default) else Spec()
 
 
-def resolve(flags: Flags, *, local: bool = False) -> tuple[RunConfig, dict[str, str]]:
+def given_seed(flags: Flags, spec: Spec) -> int | None:
+    return spec.seed if flags.seed is None else flags.seed
+
+
+def resolve(flags: Flags, *, local: bool = False, spec: Spec | None = None) -> tuple[RunConfig, dict[str, str]]:
     """The settings, and the environment, which is kept apart because it may hold secrets."""
-    spec = find_spec(flags.cluster)
-    if flags.input not in (None, *INPUT_MODES):
-        raise UsageError(f"--input: {values.quoted(flags.input or '')} is not one of {', '.join(INPUT_MODES)}.")
+    spec = spec or find_spec(flags.cluster)
     env = {**spec.env, **dict(map(_variable, flags.env or []))}
     for key in env.keys() & _RESERVED:
         raise UsageError(f"tflaunch sets {key} for each worker, so it cannot be given. Remove it.")
-    here = HostConfig(LOCALHOST, interpreter.choose(flags.python), gpus=_parse("--gpus", values.parse_gpus, flags.gpus))
+    gpus, seed = _parse("--gpus", values.parse_gpus, flags.gpus), given_seed(flags, spec)
+    python = (
+        interpreter.choose(flags.python)
+        if flags.python is not None
+        else _interpreter("local_python", spec.local_python)
+    )
+    here = HostConfig(LOCALHOST, python, gpus=gpus)
+    # The spec's GPUs are those of the machines that it names, and `verify` runs here whatever those are.
+    is_elsewhere = spec.hosts or (local and (spec.slurm or spec.kubernetes))
+    if gpus is None and (not is_elsewhere or (local and spec.gpus == [])):
+        here.gpus = spec.gpus
     config = RunConfig(
         script=flags.script,
         args=flags.args or [],
@@ -51,23 +64,23 @@ def resolve(flags: Flags, *, local: bool = False) -> tuple[RunConfig, dict[str, 
         remote=remote_settings(spec),
         name=_parse("--name", values.check_name, flags.name) or spec.name,
         workers=flags.workers or spec.workers,
-        cores=flags.cores,
-        raw=flags.raw,
+        cores=flags.cores or spec.cores,
+        raw=flags.raw or spec.raw,
         min_workers=flags.min_workers or spec.recovery.min_workers,
         max_restarts=spec.recovery.max_restarts if flags.max_restarts is None else flags.max_restarts,
         hang_timeout=_parse("--hang-timeout", values.parse_duration, flags.hang_timeout) or spec.recovery.hang_timeout,
         checkpoint_dir=os.path.abspath(flags.checkpoint_dir) if flags.checkpoint_dir else spec.checkpoint.dir,
         training=Training(
-            seed=secrets.randbelow(2**31) if flags.seed is None else flags.seed,
+            seed=secrets.randbelow(2**31) if seed is None else seed,
             cpus=len(machine.cpus()),
             checkpoint_every=_parse("--checkpoint-every", values.parse_interval, flags.checkpoint_every)
             or spec.checkpoint.every,
             checkpoint_keep=flags.checkpoint_keep or spec.checkpoint.keep or Training.checkpoint_keep,
-            input=flags.input or Training.input,
-            guard=not flags.no_guard,
-            gradient_check=not flags.no_gradient_check,
-            sync_batchnorm=not flags.local_batchnorm,
-            allow_untested_keras=flags.allow_untested_keras,
+            input=_parse("--input", values.parse_input, flags.input) or spec.input or Training.input,
+            guard=spec.guard and not flags.no_guard,
+            gradient_check=spec.gradient_check and not flags.no_gradient_check,
+            sync_batchnorm=not (flags.local_batchnorm or spec.local_batchnorm),
+            allow_untested_keras=flags.allow_untested_keras or spec.allow_untested_keras,
             collectives=_parse("--collectives", values.parse_collectives, flags.collectives)
             or spec.collectives
             or Training.collectives,
@@ -80,11 +93,18 @@ def resolve(flags: Flags, *, local: bool = False) -> tuple[RunConfig, dict[str, 
             config.workers = values.count_shares(config.training.shares, config.workers)
         _choose_scheduler(config, spec)
     if here.gpus and not config.scheduler and any(host.is_local for host in config.hosts):
-        _check_gpus(here, env)
+        _check_gpus("the spec's gpus" if gpus is None else "--gpus", here, env)
     if flags.min_workers and config.workers and flags.min_workers > config.workers:
         raise UsageError(f"--min-workers {flags.min_workers} is more than the {config.workers} workers of the run.")
     _check_files(config)
+    if spec.setup == AUTO:
+        config.remote.setup = _recipe(config, spec, here) if config.has_remote_hosts else None
     return config, env
+
+
+def _recipe(config: RunConfig, spec: Spec, here: HostConfig) -> str:
+    python = next((host for host in config.hosts if host.is_local), here).python
+    return recipes.make(config, python, [entry.host for entry in spec.hosts if entry.python or spec.python]).encode()
 
 
 def _choose_scheduler(config: RunConfig, spec: Spec) -> None:
@@ -110,7 +130,7 @@ def for_restart(paths: RunPaths, workers: int | None) -> RunConfig:
     if config.in_allocation and not config.scheduler and not slurm.in_allocation():
         raise UsageError(f"{config.name} ran in a Slurm allocation. Get one, as with salloc, and restart it there.")
     _check_files(config)
-    return replace(config, workers=workers or config.workers)
+    return replace(recipes.renewed(config), workers=workers or config.workers)
 
 
 def _check_files(config: RunConfig) -> None:
@@ -131,17 +151,25 @@ def remote_settings(spec: Spec) -> Remote:
 
 def remote_host(entry: HostEntry, spec: Spec) -> HostConfig:
     python = entry.python or spec.python or "python3"
-    return HostConfig(entry.host, python, entry.workers, entry.gpus, entry.address, entry.spare)
+    gpus = spec.gpus if entry.gpus is None else entry.gpus
+    return HostConfig(entry.host, python, entry.workers, gpus, entry.address, entry.spare)
 
 
 def _host(entry: HostEntry, spec: Spec, here: HostConfig) -> HostConfig:
     host = remote_host(entry, spec)
     if host.is_local:
-        host.python = interpreter.choose(entry.python) if entry.python else here.python
-        host.gpus = entry.gpus if here.gpus is None else here.gpus
+        host.python = _interpreter("python", entry.python) if entry.python else here.python
+        host.gpus = host.gpus if here.gpus is None else here.gpus
     elif here.gpus == []:  # `--gpus none` hides every accelerator
         host.gpus = []
     return host
+
+
+def _interpreter(key: str, given: str | None) -> str:
+    try:
+        return interpreter.choose(given)
+    except UsageError as error:
+        raise UsageError(str(error).replace("--python", f"the spec's {key}", 1)) from None
 
 
 def _parse(flag: str, parse: Callable[[str], T], given: str | None) -> T | None:
@@ -158,6 +186,6 @@ def _variable(given: str) -> tuple[str, str]:
     return key, value if has_value else os.environ[key]
 
 
-def _check_gpus(here: HostConfig, env: dict[str, str]) -> None:
+def _check_gpus(source: str, here: HostConfig, env: dict[str, str]) -> None:
     if missing := placement.missing_gpus(here, machine.inspect({**os.environ, **env})):
-        raise UsageError(f"--gpus: this machine {missing}.")
+        raise UsageError(f"{source}: this machine {missing}.")

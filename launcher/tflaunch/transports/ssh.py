@@ -17,6 +17,7 @@ from tflaunch.transports.link import Loss, Route
 _PACKAGE = Path(__file__).parents[1]
 _TRAVELS = ("agent", "worker", "store", "config", "wire")  # with the modules beside them
 _LIBRARIES = ("ifaddr", "pynvml")  # pure Python, for the agent
+_VERSIONED = [f"python3.{minor}" for minor in range(10, 16)]  # where `python3` is older, as on RHEL 9
 # ssh takes the first value of an option, so these two lists go before and after the user's.
 _FIXED = ("BatchMode=yes", "RequestTTY=no", "RemoteCommand=none", "ControlMaster=no")
 _DEFAULTS = ("ConnectTimeout=8", "ClearAllForwardings=yes", "ForwardX11=no")
@@ -86,7 +87,7 @@ def route(host: HostConfig, remote: Remote) -> Route:
     start = shlex.join([(_PACKAGE / "transports/stage0.py").read_text(), remote.workdir, version, str(len(archive))])
     # The workers' own Python may not exist until `setup` has run, and the agent can do with any.
     script = (
-        f"for python in {python} python3 python; do "
+        f"for python in {python} python3 python {' '.join(_VERSIONED)}; do "
         "if \"$python\" -c 'import sys; sys.exit(sys.version_info < (3, 10))' </dev/null >/dev/null 2>&1; "
         f'then exec "$python" -I -c {start}; fi; done; echo tflaunch-no-python >&2; exit 127\n'
     )

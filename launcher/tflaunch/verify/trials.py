@@ -39,6 +39,7 @@ def _read(path: Path) -> Arrays:
 def run_trial(config: RunConfig, env: dict[str, str], folder: Path, workers: int, steps: int, nudge: int = 0) -> Trial:
     training = replace(config.training, probe=(steps, nudge), checkpoint_every=("steps", 2**62))
     config = replace(config, name=None, workers=workers, max_restarts=0, checkpoint_dir=None, training=training)
+    config.raw, config.cores = False, None  # the spec may give them, and a raw worker records nothing
     if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # a closed terminal must not leave links behind either
         signal.signal(signal.SIGHUP, signal.default_int_handler)
     paths = starting.start(config, env, folder)
