@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import signal
+import subprocess
+import sys
 from importlib.metadata import version
 
 import pytest
@@ -16,7 +18,7 @@ from lab import largest_gap, until
 def test_two_workers_train_in_what_was_built_and_survive_a_kill(lab, hosts, tmp_path):
     # The hosts have no route out, so the wheels are fetched for them.
     pins = [f"{name}=={version(name)}" for name in ("tensorflow", "keras")]
-    lab.python("-m", "pip", "download", "--quiet", "--dest", tmp_path / "wheels", *pins, "tqdm")
+    subprocess.run([sys.executable, "-m", "pip", "download", "-qd", tmp_path / "wheels", *pins, "tqdm"], check=True)
     hosts.crash("h1")
     hosts.start("h1", shutil.which("tcsh") or "/bin/sh")
     spec = hosts.spec("h1", setup="auto", env={"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(tmp_path / "wheels")})

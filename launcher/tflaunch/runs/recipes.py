@@ -47,7 +47,7 @@ def make(config: RunConfig, python: str, own_python: Collection[str]) -> Recipe:
         keras=Version(keras.version).public,
         pythons=[f"3.{minor}", *(f"3.{other}" for other in others if f"3.{other}.99" in allowed)],
         own_python=sorted(own_python),
-        extras=extras if config.script.endswith(".ipynb") else [],
+        extras=extras if config.script.lower().endswith(".ipynb") else [],
     )
     return replace(recipe, requirements=requirements.read(Path(config.project), recipe, lambda name: name in have))
 

@@ -94,11 +94,11 @@ def resolve(flags: Flags, *, local: bool = False, spec: Spec | None = None) -> t
         _choose_scheduler(config, spec)
     if here.gpus and not config.scheduler and any(host.is_local for host in config.hosts):
         _check_gpus("the spec's gpus" if gpus is None else "--gpus", here, env)
+    if spec.setup == AUTO:
+        config.remote.setup = _recipe(config, spec, here) if config.has_remote_hosts else None
     if flags.min_workers and config.workers and flags.min_workers > config.workers:
         raise UsageError(f"--min-workers {flags.min_workers} is more than the {config.workers} workers of the run.")
     _check_files(config)
-    if spec.setup == AUTO:
-        config.remote.setup = _recipe(config, spec, here) if config.has_remote_hosts else None
     return config, env
 
 
@@ -122,7 +122,7 @@ def _choose_scheduler(config: RunConfig, spec: Spec) -> None:
 
 def for_restart(paths: RunPaths, workers: int | None) -> RunConfig:
     """The stored settings, if the run can be continued from here."""
-    config = stored.config(paths)
+    config = recipes.renewed(stored.config(paths))
     if config.external:
         raise UsageError(f"{config.name} was started by `tflaunch worker`. The same commands continue it.")
     if config.is_searcher:
@@ -130,7 +130,7 @@ def for_restart(paths: RunPaths, workers: int | None) -> RunConfig:
     if config.in_allocation and not config.scheduler and not slurm.in_allocation():
         raise UsageError(f"{config.name} ran in a Slurm allocation. Get one, as with salloc, and restart it there.")
     _check_files(config)
-    return replace(recipes.renewed(config), workers=workers or config.workers)
+    return replace(config, workers=workers or config.workers)
 
 
 def _check_files(config: RunConfig) -> None:
