@@ -90,6 +90,7 @@ def test_gpus_are_those_of_each_host_that_has_none_of_its_own(settings, monkeypa
         ("cores: 0", "cores: 0 is out of range"),
         ("input: split", "not one of slice, shard, own"),
         ("raw: maybe", "raw: expected true or false"),
+        ("setup: auto.", 'Did you mean "auto"'),
         ("no-guard: true", 'Write "guard: false"'),
         ("gpus: 7", "the spec's gpus: this machine has only GPU 0"),
         ("local_python: /no/python", "the spec's local_python: there is no program /no/python"),

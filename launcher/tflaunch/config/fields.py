@@ -1,6 +1,8 @@
 """The kinds of value that the model's fields hold, each read from the file's text."""
 
 import os
+import re
+import unicodedata
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -74,7 +76,11 @@ def _local_program(text: str, info: ValidationInfo) -> str:
 
 
 def _setup(text: str) -> str:
-    return AUTO if text.strip().lower() == AUTO else text
+    if (word := text.strip().lower()) == AUTO:
+        return AUTO
+    if re.fullmatch("auto(matic)?[.,]?", unicodedata.normalize("NFKC", word)):
+        raise ValueError(f'{values.quoted(text)} would be run as a command. Did you mean "{AUTO}"?')
+    return text
 
 
 def _shares(value: Any) -> str:
