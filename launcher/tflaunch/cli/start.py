@@ -88,8 +88,9 @@ def worker(
     """Be one worker under a TF_CONFIG that another system made."""
     from tflaunch.backends.external.cluster import parse
     from tflaunch.backends.external.start import work
-    from tflaunch.runs.settings import resolve
+    from tflaunch.runs.settings import find_spec, given_seed, resolve
 
     group = parse(os.environ.get("TF_CONFIG"), rank)
-    config, environment = resolve(replace(flags, name=name, env=secret_env), local=True)
-    raise typer.Exit(work(config, environment, group, seed=flags.seed, events=events))
+    spec = find_spec(flags.cluster)
+    config, environment = resolve(replace(flags, name=name, env=secret_env), local=True, spec=spec)
+    raise typer.Exit(work(config, environment, group, seed=given_seed(flags, spec), events=events))

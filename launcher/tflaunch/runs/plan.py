@@ -9,6 +9,7 @@ from tflaunch.backends import registry
 from tflaunch.config import placement
 from tflaunch.config.hosts import split_target
 from tflaunch.config.run import HostConfig, RunConfig
+from tflaunch.runs import recipes
 from tflaunch.store import runs
 from tflaunch.supervisor import launches
 from tflaunch.transports import shipment
@@ -47,6 +48,7 @@ def describe(config: RunConfig, env: dict[str, str]) -> str:
         files = shipment.gather(config).files
         sent = f"{text.plural(len(files), 'file')} ({text.size(sum(size for size, *_ in files.values()))})"
         lines.append(f"No host was contacted, so their GPUs and addresses are not known. Each gets {sent}.")
+    lines += recipes.describe(config)
     lines += [f"{host.name} is a spare." for host in config.hosts if host.spare]
     for worker in workers:
         device = "no GPU" if worker.share.gpu is None else f"GPU {worker.share.gpu}"

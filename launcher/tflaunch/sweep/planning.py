@@ -15,7 +15,7 @@ from tflaunch.config.run import LOCALHOST, RunConfig
 from tflaunch.errors import UsageError, cannot
 from tflaunch.runs.flags import Flags
 from tflaunch.runs.plan import hosts_by_rank
-from tflaunch.runs.settings import resolve
+from tflaunch.runs.settings import find_spec, given_seed, resolve
 from tflaunch.store import runs, stored
 from tflaunch.store.files import locked
 from tflaunch.store.locks import Lock
@@ -64,7 +64,8 @@ def request(
     varied = points[0].environment
     most = max(point.count("workers") or 0 for point in points)
     given = [*(flags.env or []), *(f"{key}={value}" for key, value in varied.items())]
-    base, env = resolve(replace(flags, workers=most or None, env=given))
+    spec = find_spec(flags.cluster)
+    base, env = resolve(replace(flags, workers=most or None, env=given), spec=spec)
     env = {key: value for key, value in env.items() if key not in varied}
     here = machine.inspect({**os.environ, **env})
     sweep = Sweep(
@@ -82,7 +83,7 @@ def request(
         demand=[_local_cores(point.configure(base), here, parallel) for point in points],
         best=best,
     )
-    return SweepRequest(SweepPlan(sweep, base, env, parallel), flags.seed is not None, new)
+    return SweepRequest(SweepPlan(sweep, base, env, parallel), given_seed(flags, spec) is not None, new)
 
 
 def choose(request: SweepRequest) -> SweepPlan:
@@ -183,7 +184,7 @@ def _options(config: RunConfig) -> dict[str, Any]:
     """Limits on recovery are left out: raising one is how a user gets a failed point through."""
     training = {key: value for key, value in asdict(config.training).items() if key not in ("seed", "cpus")}
     hosts = [{key: value for key, value in asdict(host).items() if key != "seats"} for host in config.hosts]
-    options = {"hosts": hosts, "workers": config.workers, "raw": config.raw, **training}
+    options = {"hosts": hosts, "workers": config.workers, "cores": config.cores, "raw": config.raw, **training}
     options["scheduler"] = [config.scheduler, config.scheduler_settings]
     return json.loads(json.dumps(options))  # as they will be read back, with lists for tuples
 

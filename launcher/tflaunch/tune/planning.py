@@ -4,21 +4,26 @@ import secrets
 from dataclasses import replace
 
 from tflaunch.config import values
+from tflaunch.config.model import Spec
 from tflaunch.config.run import FORMAT, RunConfig
 from tflaunch.errors import UsageError
+from tflaunch.runs import recipes
 from tflaunch.runs.flags import Flags
-from tflaunch.runs.settings import resolve
+from tflaunch.runs.settings import find_spec, resolve
 from tflaunch.store import runs, stored
 from tflaunch.store.paths import RunPaths
 from tflaunch.wire.settings import SEARCH_SECRET_VARIABLE, Search
 
 MAX_NAME_LENGTH = values.MAX_NAME_LENGTH - len(f".{values.MAX_WORKERS}")
+_OF_GROUPS = ("raw", "input", "guard", "gradient_check", "local_batchnorm")
 _VARIABLES = ("KERASTUNER_TUNER_ID", "KERASTUNER_ORACLE_IP", "KERASTUNER_ORACLE_PORT")
 
 
 def request(flags: Flags) -> tuple[RunConfig, dict[str, str]]:
     """The config has all hosts, and its `workers` are the searchers."""
-    config, env = resolve(flags)
+    # A searcher trains alone, so what the spec says of a group does not apply.
+    alone = {key: Spec.model_fields[key].default for key in _OF_GROUPS}
+    config, env = resolve(flags, spec=find_spec(flags.cluster).model_copy(update=alone))
     if config.scheduler:
         fix = "Run it inside an allocation, as from salloc or sbatch" if config.in_allocation else "List `hosts`"
         raise UsageError(
@@ -40,4 +45,5 @@ def request(flags: Flags) -> tuple[RunConfig, dict[str, str]]:
 
 def kept(paths: RunPaths, workers: int | None) -> tuple[RunConfig, dict[str, str]]:
     config = stored.load(paths.search, RunConfig, "Start a new search with `tflaunch tune`", FORMAT)
+    config = recipes.renewed(config)
     return replace(config, name=paths.root.name, workers=workers or config.workers), stored.env(paths)

@@ -157,6 +157,7 @@ def note_written(change: Change, *, is_log: bool = False) -> None:
     if run.progress.expects_a_step():
         history().note_write(path, is_log=is_log)
     elif change.is_ordered:
+        history().note_output(path)
         stamps.note_use(path)
         named = path if change.kind == "make" else os.path.basename(path)  # or the folder's name has settled it
         if names.without_clock(named) != named:

@@ -13,6 +13,7 @@ from tflaunch.worker.core.runtime import per_run, run
 from tflaunch.worker.files import names
 from tflaunch.worker.files.board import board
 
+MAX_OUTPUTS = 200
 _STAMP_LAG = 0.05  # seconds: files are stamped by a coarser clock
 
 
@@ -44,6 +45,7 @@ class History:
         self._has_run = False  # a command, on which all later ones may build
         self._named = Counter[str]()
         self._noted: dict[tuple[str, bool], tuple[int, int]] = {}  # the next step at which to note a write, and the gap
+        self._outputs: set[str] = set()
 
     def begin(self) -> None:
         if run.is_first_in_folder:
@@ -128,6 +130,12 @@ class History:
         if run.progress.step >= due and run.progress.expects_a_step():
             self._noted[path, is_log] = run.progress.step + gap, 2 * gap
             self.note("wrote", path, run.progress.step, is_log)
+
+    def note_output(self, path: str) -> None:
+        """For the report, which lists the files that were written outside training too."""
+        if len(self._outputs) < MAX_OUTPUTS and path not in self._outputs:
+            self._outputs.add(path)
+            append_record(self._file, [run.attempt, "output", path])
 
     def forget_writes(self, folder: str) -> None:
         self._noted = {key: value for key, value in self._noted.items() if not names.is_within(key[0], folder)}
