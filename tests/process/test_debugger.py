@@ -221,3 +221,12 @@ def test_in_a_worker_that_was_forked_with_tensorflow_loaded(lab):
     terminal = up(lab, "import keras\nx = keras.ops.ones(2)\nbreakpoint()\nprint('went on')")
     terminal.answer("p float(keras.ops.sum(x)) * 21", "c")
     assert {"42.0", "went on"} <= set(terminal.finish())
+
+
+@pytest.mark.thorough
+def test_time_at_the_prompt_is_no_part_of_a_step(light):
+    terminal = up(light, IN_A_STEP)
+    terminal.answer("import time; time.sleep(3)", "c")
+    terminal.finish()
+    status = light.status()
+    assert status["training_time"] < 3 and status["workers"][0]["step_time"] < 3

@@ -13,6 +13,7 @@ from tflaunch.store import transfer
 from tflaunch.store.files import read_end, write_atomically
 from tflaunch.store.locks import Lock
 from tflaunch.store.paths import RunPaths
+from tflaunch.wire import targets
 from tflaunch.wire.messages import FileChunk, ProjectListing
 
 
@@ -69,10 +70,12 @@ class ProjectCopy:
 
     def pin_sources(self, paths: RunPaths, launch: int) -> None:
         """A later run of the project may replace them before this one's workers have read them."""
-        for name in (name for name in self._files if name.endswith(".py")):
+        for name in (name for name in self._files if name.endswith((".py", ".ipynb"))):
             if not (pinned := paths.pinned_source(launch, os.path.realpath(self.root / name))).exists():
                 pinned.parent.mkdir(exist_ok=True)
                 write_atomically(pinned, (self.root / name).read_bytes())
+        if targets.SENT_CALL in self._files:
+            os.replace(self.root / targets.SENT_CALL, paths.call)
 
     def _setup_mark(self, command: str) -> tuple[Path, bytes]:
         """`pip install -r requirements.txt` changes when that file does."""

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from tflaunch.api import jupyter, keywords
 from tflaunch.api.run import Run
+from tflaunch.config.model import Spec
 from tflaunch.errors import UsageError
 from tflaunch.runs import settings, starting
 from tflaunch.runs.flags import Flags
@@ -43,20 +44,21 @@ def launch(
         fix = 'Put the call under `if __name__ == "__main__":`, and start that script with `python`.'
         raise UsageError(f"this is a worker of a run, so `launch` would start another from each. {fix}")
     args = keywords.sequence(args)
-    if not options.get("python") and importlib.util.find_spec("tensorflow"):
-        options["python"] = sys.executable  # the active environment may be Jupyter's own, and not the kernel's
+    if kwargs and not callable(target):
+        raise UsageError("kwargs: only a function takes them. Give a script's options in `args`.")
+    flags = keywords.flags(_named(target), [] if callable(target) else list(map(str, args)), workers, options)
+    spec, call = settings.find_spec(flags.cluster), None
+    if not (flags.python or spec.local_python) and importlib.util.find_spec("tensorflow"):
+        flags.python = sys.executable  # the active environment may be Jupyter's own, and not the kernel's
     if callable(target):
         from tflaunch.runs import calls
 
-        flags = keywords.flags(targets.of_function(calls.name_of(target)), [], workers, options)
-        return start(flags, calls.pack(target, args, dict(kwargs or {}), with_seeds=flags.seed is None))
-    if kwargs:
-        raise UsageError("kwargs: only a function takes them. Give a script's options in `args`.")
-    return start(keywords.flags(_named(target), list(map(str, args)), workers, options))
+        call = calls.pack(target, args, dict(kwargs or {}), with_seeds=settings.given_seed(flags, spec) is None)
+    return start(flags, spec, call)
 
 
-def start(flags: Flags, call: bytes | None = None) -> Run:
-    config, env = settings.resolve(flags)
+def start(flags: Flags, spec: Spec | None = None, call: bytes | None = None) -> Run:
+    config, env = settings.resolve(flags, spec=spec)
     if any(host.is_local and host.gpus != [] for host in config.hosts) and not config.scheduler and _holds_a_gpu():
         fix = "Set TF_FORCE_GPU_ALLOW_GROWTH=true before you import it, or train only through `launch`"
         warnings.warn(f"TensorFlow in this process holds the GPU memory that the workers need. {fix}.", stacklevel=3)
@@ -75,6 +77,8 @@ def _holds_a_gpu() -> bool:
 
 
 def _named(target: object) -> str:
+    if callable(target):
+        return targets.of_function(target)
     if isinstance(target, ModuleType):
         if not target.__spec__ or target is sys.modules["__main__"]:
             raise UsageError(f"cannot launch the module {target.__name__}. Give one of its functions, or a file.")

@@ -12,7 +12,7 @@ from typing import Any
 from tflaunch import text
 from tflaunch.errors import RunFailed
 from tflaunch.runs import following
-from tflaunch.store import runs
+from tflaunch.store import arguments, runs
 from tflaunch.store.summary import EXIT_CODES
 from tflaunch.wire import targets
 
@@ -71,7 +71,7 @@ class Run:
         return f"tflaunch.Run({self.name!r})"
 
     def status(self) -> Status:
-        return Status(following.summarize(self.paths).public())
+        return Status(arguments.public(following.summarize(self.paths)))
 
     def wait(self, timeout: float | None = None, *, quiet: bool = False) -> Status:
         """Print the chief's output until the run ends, however it ends. Ctrl-C checkpoints and stops it, as in `up`.
@@ -88,7 +88,7 @@ class Run:
             self._watch(is_late)
         if not (summary := following.wait(self.paths, is_late)).ended:
             raise TimeoutError(f"{self.name} is still {summary.state} after {timeout} s, and goes on.")
-        return Status(summary.public())
+        return Status(arguments.public(summary))
 
     def _watch(self, is_late: Callable[[], bool]) -> None:
         from tflaunch.ui.watch import watch

@@ -22,11 +22,12 @@ for _launcher in (start.up, checks.verify, studies.sweep, tuning.tune, start.wor
     app.command(context_settings=_SCRIPT_LAST)(_launcher)
 _COMMANDS: list[Callable[..., None]] = [
     *(inspect.status, inspect.ls, inspect.logs, studies.report),
-    *(control.attach, control.wait, control.down, start.restart, control.scale),
+    *(control.attach, control.wait, control.down, control.scale),
     *(checks.doctor, project.clean, project.init),
 ]
 for _command in _COMMANDS:
     app.command()(_command)
+app.command(cls=start.WithScriptArguments)(start.restart)
 
 
 def _print_version(wanted: bool) -> None:

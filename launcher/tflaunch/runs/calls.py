@@ -15,6 +15,7 @@ import cloudpickle
 from tflaunch.errors import UsageError
 from tflaunch.store.files import is_environment
 from tflaunch.wire import keras_pickles, pickles
+from tflaunch.wire.targets import name_of
 
 FORMAT = 1
 
@@ -27,11 +28,6 @@ class _Setting:
 
     def __reduce__(self) -> keras_pickles.Call:
         return self._call
-
-
-def name_of(function: Callable[..., Any]) -> str:
-    named = getattr(function, "func", function)  # of a partial
-    return str(getattr(named, "__name__", type(named).__name__))
 
 
 def pack(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], *, with_seeds: bool) -> bytes:

@@ -15,6 +15,7 @@ from tflaunch.config.recipe import Recipe
 from tflaunch.config.run import RunConfig
 from tflaunch.errors import UsageError, cannot
 from tflaunch.runs import requirements
+from tflaunch.wire import targets
 
 OLDEST_MINOR = 10
 NEWER_MINORS = 4  # how far past this machine's Python a host's is looked for
@@ -47,7 +48,7 @@ def make(config: RunConfig, python: str, own_python: Collection[str]) -> Recipe:
         keras=Version(keras.version).public,
         pythons=[f"3.{minor}", *(f"3.{other}" for other in others if f"3.{other}.99" in allowed)],
         own_python=sorted(own_python),
-        extras=extras if config.script.lower().endswith(".ipynb") else [],
+        extras=extras if targets.kind(config.script) == "notebook" else [],
     )
     return replace(recipe, requirements=requirements.read(Path(config.project), recipe, lambda name: name in have))
 

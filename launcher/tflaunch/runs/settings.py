@@ -3,7 +3,6 @@
 import os
 import secrets
 import shutil
-import sys
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -17,12 +16,13 @@ from tflaunch.config.model import HostEntry, Spec
 from tflaunch.config.recipe import AUTO
 from tflaunch.config.run import LOCALHOST, HostConfig, Remote, RunConfig
 from tflaunch.errors import UsageError, value_of
-from tflaunch.runs import interpreter, recipes
+from tflaunch.runs import checking, interpreter, recipes
 from tflaunch.runs.flags import Flags
 from tflaunch.store import stored
 from tflaunch.store.paths import RunPaths
 from tflaunch.transports import shipment, slurm
-from tflaunch.wire.settings import ALLREDUCE_PROGRAM, Training
+from tflaunch.wire import targets
+from tflaunch.wire.settings import Training
 
 T = TypeVar("T")
 
@@ -55,10 +55,11 @@ def resolve(flags: Flags, *, local: bool = False, spec: Spec | None = None) -> t
     is_elsewhere = spec.hosts or (local and (spec.slurm or spec.kubernetes))
     if gpus is None and (not is_elsewhere or (local and spec.gpus == [])):
         here.gpus = spec.gpus
+    script, project = _place(flags.script)
     config = RunConfig(
-        script=flags.script,
+        script=script,
         args=flags.args or [],
-        project=os.getcwd(),
+        project=project,
         hosts=[here] if local or not spec.hosts else [_host(entry, spec, here) for entry in spec.hosts],
         ports=spec.ports,
         remote=remote_settings(spec),
@@ -98,8 +99,16 @@ def resolve(flags: Flags, *, local: bool = False, spec: Spec | None = None) -> t
         config.remote.setup = _recipe(config, spec, here) if config.has_remote_hosts else None
     if flags.min_workers and config.workers and flags.min_workers > config.workers:
         raise UsageError(f"--min-workers {flags.min_workers} is more than the {config.workers} workers of the run.")
-    _check_files(config)
+    _check_files(config, env)
     return config, env
+
+
+def _place(script: str) -> tuple[str, str]:
+    """The script and the project. A notebook works in its own folder, which the project must therefore hold."""
+    path = Path(os.path.abspath(script))
+    if targets.kind(script) == "notebook" and not path.is_relative_to(os.getcwd()):
+        return str(path), str(path.parent)
+    return script, os.getcwd()
 
 
 def _recipe(config: RunConfig, spec: Spec, here: HostConfig) -> str:
@@ -129,15 +138,12 @@ def for_restart(paths: RunPaths, workers: int | None) -> RunConfig:
         raise UsageError(f"{config.name} is a searcher. Continue its search with `tflaunch restart {paths.root.stem}`.")
     if config.in_allocation and not config.scheduler and not slurm.in_allocation():
         raise UsageError(f"{config.name} ran in a Slurm allocation. Get one, as with salloc, and restart it there.")
-    _check_files(config)
+    _check_files(config, stored.env(paths))
     return replace(config, workers=workers or config.workers)
 
 
-def _check_files(config: RunConfig) -> None:
-    script = config.script if config.project == os.getcwd() else os.path.join(config.project, config.script)
-    here = (host.python for host in config.hosts if host.is_local or config.in_allocation)
-    if config.script != ALLREDUCE_PROGRAM:
-        interpreter.check_script(script, next(here, sys.executable))
+def _check_files(config: RunConfig, env: dict[str, str]) -> None:
+    checking.check_target(config, env)
     if config.has_remote_hosts:
         if not shutil.which("ssh"):
             raise UsageError("the spec lists hosts, and there is no `ssh` here. Install the OpenSSH client.")

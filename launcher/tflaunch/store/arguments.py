@@ -9,6 +9,7 @@ from typing import Any
 from tflaunch import text
 from tflaunch.store.paths import RunPaths
 from tflaunch.store.summary import Summary
+from tflaunch.wire import targets
 
 
 def shown(paths: RunPaths) -> list[str] | None:
@@ -28,7 +29,9 @@ def public(summary: Summary) -> dict[str, Any]:
 
 
 def command_line(script: str, arguments: list[str] | None) -> str:
-    words = script.split(" ", 1) if script.startswith("-m ") else [script]
+    if targets.kind(script) == "function":
+        return script
+    words = targets.words(script)
     # Quotes around a mask would only be noise.
     return " ".join(word if word and _is_plain(word) else shlex.quote(word) for word in [*words, *(arguments or [])])
 

@@ -18,6 +18,7 @@ from tflaunch.errors import UsageError, cannot, value_of
 from tflaunch.store.files import is_at, write_atomically
 from tflaunch.store.leases import is_in_use
 from tflaunch.store.paths import RunPaths
+from tflaunch.wire import targets
 from tflaunch.wire.channel import encode
 from tflaunch.wire.events import UserRequest
 
@@ -39,7 +40,7 @@ def named(name: str) -> RunPaths:
 
 
 def stem(script: str) -> str:
-    return re.sub(r"[^A-Za-z0-9._-]+", "-", Path(script).stem).strip(".-")[:48] or "run"
+    return re.sub(r"[^A-Za-z0-9._-]+", "-", targets.name(script)).strip(".-")[:48] or "run"
 
 
 def free_names(script: str, folder: Path) -> Iterator[str]:

@@ -244,7 +244,7 @@ def _file_chunks(shipment: Shipment, name: str, must_agree: bool) -> Iterator[me
     if name in shipment.sources:
         yield {"name": name, "offset": 0, "data": transfer.pack(shipment.sources[name]), "last": True, "mode": mode}
         return
-    stat = (shipment.root / name).stat()
+    stat = shipment.path(name).stat()
     if must_agree and (stat.st_size, stat.st_mtime_ns) != (size, changed):
         raise ValueError(name)
-    yield from transfer.chunks(shipment.root / name, name)
+    yield from transfer.chunks(shipment.path(name), name)

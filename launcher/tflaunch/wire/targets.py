@@ -14,8 +14,13 @@ def of_module(name: str) -> str:
     return _MODULE + name
 
 
-def of_function(name: str) -> str:
-    return re.sub(r"\W", "", name) + _CALL
+def of_function(function: object) -> str:
+    return (re.sub(r"\W", "", name_of(function)) or "function") + _CALL
+
+
+def name_of(function: object) -> str:
+    named = getattr(function, "func", function)  # of a partial
+    return str(getattr(named, "__name__", type(named).__name__))
 
 
 def kind(target: str) -> Kind:

@@ -41,7 +41,7 @@ def test_no_value_breaks_a_message():
 
 def test_a_stop_waits_for_every_loop_with_unsaved_steps_and_briefly_for_a_tracked_one(monkeypatch):
     now = 100.0
-    monkeypatch.setattr("tflaunch.worker.core.progress.time", type("Time", (), {"monotonic": lambda: now}))
+    monkeypatch.setattr("tflaunch.worker.core.clock.time", type("Time", (), {"monotonic": lambda: now}))
     progress = Progress()
     progress.hold_stops("a fit")
     progress.hold_stops("one in its callback")

@@ -33,7 +33,7 @@ class Output:
         while self._log and self._log.backlog():
             self.copy()
         if self._log and self._log.partial:
-            self._write_script([self._log.take_partial()])
+            self._write_script(self._log.take_partial().split("\n"))
 
     def say(self, message: str) -> None:
         self.copy()

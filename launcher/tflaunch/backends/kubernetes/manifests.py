@@ -7,6 +7,7 @@ from typing import Any
 
 from tflaunch.config.run import JOIN_SECRET_VARIABLE, RunConfig
 from tflaunch.errors import UsageError
+from tflaunch.wire import targets
 from tflaunch.wire.settings import Training
 
 Object = dict[str, Any]
@@ -150,7 +151,17 @@ def _container(config: RunConfig, env: dict[str, str], name: str) -> Object:
         "name": CONTAINER,
         "image": settings["image"],
         "command": ["tflaunch", "worker", f"--rank=$({_INDEX_VARIABLE})"],
-        "args": [*map(_literal, [*_options(config, env), "--", config.script, *config.args])],
+        "args": [
+            *map(
+                _literal,
+                [
+                    *_options(config, env),
+                    *["--"] * targets.is_file(config.script),
+                    *targets.words(config.script),
+                    *config.args,
+                ],
+            )
+        ],
         "env": [
             {"name": _INDEX_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": f"metadata.annotations['{INDEX}']"}}},
             *({"name": key, "value": _literal(value)} for key, value in variables.items()),

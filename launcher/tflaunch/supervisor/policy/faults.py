@@ -33,6 +33,12 @@ KNOWN_ERRORS = [
         False,
         "This accelerator has no kernels for TensorFlow's collectives, as with Apple's Metal. Run with `--gpus none`.",
     ),
+    (
+        r"\bBdbQuit\b",
+        "exception",
+        False,
+        "The debugger has no terminal here. Run with `--workers 1` and without `--raw`, or add `--env PYTHONBREAKPOINT=0`.",
+    ),
     (r"Could not start gRPC server", "startup", True, "Another program took its port. Each attempt gets new ports."),
     (
         r"\bMemoryError\b|OOM when allocating|CUDA_ERROR_OUT_OF_MEMORY|std::bad_alloc",

@@ -1,11 +1,11 @@
 """How far this worker has come and what it is doing. Nothing else counts steps, or knows whether a stop must wait."""
 
-import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from tflaunch.wire import reports
+from tflaunch.worker.core.clock import clock
 from tflaunch.worker.core.start_clock import StartClock
 from tflaunch.worker.core.values import numbers
 
@@ -34,10 +34,14 @@ class Progress:
     # What it is doing
 
     def enter(self, phase: reports.Phase) -> None:
-        self._phase, self._entered_at = phase, time.monotonic()
+        self._phase, self._entered_at = phase, clock.now()
         self._has_prepared |= phase == "prepare"
         self._ticks += 1
         self._start.enter(phase)
+
+    @property
+    def is_in_fit(self) -> bool:
+        return self._phase in ("prepare", "train", "callback")
 
     def spending(self, part: reports.StartPart) -> AbstractContextManager[None]:
         """Name what the time goes to, for the account of the way to the first step."""
@@ -57,7 +61,7 @@ class Progress:
     def waiting(self, on: str | None) -> Iterator[None]:
         outer = self._waiting
         self._exchanges += on in ("peers", "loop")
-        self._waiting = outer if outer and outer[0] == "loop" else (on, time.monotonic())  # it says more than "peers"
+        self._waiting = outer if outer and outer[0] == "loop" else (on, clock.now())  # it says more than "peers"
         try:
             yield
         finally:
@@ -100,7 +104,7 @@ class Progress:
 
         The step time runs from step to step, callbacks included, but never over any preparing.
         """
-        now = time.monotonic()
+        now = clock.now()
         took = now - max(self._entered_at, self._stepped_at or 0.0)
         if self._stepped_at is not None:
             self._gap = _smoothed(self._gap, now - self._stepped_at)
@@ -118,7 +122,7 @@ class Progress:
             self.on_first_step(self._start.stop())
 
     def report(self) -> reports.Progress:
-        on, since = self._waiting or (None, time.monotonic())
+        on, since = self._waiting or (None, clock.now())
         samples, training_time, in_exchanges = self._pace
         return {
             "type": "progress",
@@ -127,7 +131,7 @@ class Progress:
             "ticks": self._ticks,
             "phase": self._phase,
             "waiting": on,
-            "waited": time.monotonic() - since,
+            "waited": clock.now() - since,
             "step_time": self._step_time and round(self._step_time, 6),
             "wait_time": self._wait_time and round(self._wait_time, 6),
             "wait_share": round(in_exchanges / training_time, 3) if in_exchanges else None,
@@ -159,7 +163,7 @@ class Progress:
 
     def expects_a_step(self) -> bool:
         patience = max(LOOP_PATIENCE[0], LOOP_PATIENCE[1] * (self._gap or 0.0))
-        is_looping = self._has_tracked_loop and time.monotonic() - (self._stepped_at or 0.0) < patience
+        is_looping = self._has_tracked_loop and clock.now() - (self._stepped_at or 0.0) < patience
         return self.has_unsaved_steps or is_looping
 
 
