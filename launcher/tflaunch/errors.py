@@ -16,6 +16,10 @@ class RunDeleted(OSError):
     """The folder of a run went away while a command followed it. Exit code 1."""
 
 
+class Unanswered(OSError):
+    """A live run cannot do what a command has asked, for now. Exit code 1."""
+
+
 @contextmanager
 def cannot(action: str, remedy: str = "") -> Iterator[None]:
     """Turn an OSError into "cannot ACTION: the system's reason. REMEDY"."""

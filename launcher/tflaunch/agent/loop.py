@@ -15,7 +15,7 @@ from tflaunch.clock import Clock
 from tflaunch.store import transfer
 from tflaunch.store.mirror import Mirror
 from tflaunch.wire.channel import Channel, Poller
-from tflaunch.wire.messages import BEAT_INTERVAL, CleanReply, DialOrder, FromAgent, Order
+from tflaunch.wire.messages import BEAT_INTERVAL, CleanReply, DialOrder, FetchOrder, FromAgent, Order
 
 ORPHAN_GRACE = 3.0  # for a last checkpoint, once the supervisor has gone
 SILENCE = 12.0
@@ -160,10 +160,15 @@ class Agent:
                 self.pool.pin_up(order)
             case "stack":
                 self.pool.dump_stack(order["rank"])
+            case "stacks":
+                self.pool.show_stacks(order)
             case "clear":
                 self.pool.clear(order["attempt"])
             case "collect":
-                self.tasks.append(self._collect())
+                self.tasks.append(self._collect(order))
+            case "fetch":
+                pids = [worker.pid for worker in self.pool.alive() if worker.pid]
+                self.outbox.add(outputs.fetch(self.host, order.get("have", {}), pids))
             case "clean":
                 send(cleaning.clean(order))
             case "offer" | "want" | "blob" | "seal" | "taken":
@@ -183,10 +188,10 @@ class Agent:
         results = yield from wait_for(self.jobs.submit(network.dial, order["targets"]))
         self.supervisor.send({"type": "dialed", "attempt": order["attempt"], "results": results})
 
-    def _collect(self) -> Iterator[None]:
+    def _collect(self, order: FetchOrder) -> Iterator[None]:
         if self.host.workspace:
             yield from wait_for(self.jobs.submit(self.host.close_workspace))
-        yield from self._flush(lambda: self.outbox.add(outputs.collect(self.host)))
+        yield from self._flush(lambda: self.outbox.add(outputs.collect(self.host, order.get("have", {}))))
 
     def _flush(self, then: Callable[[], None]) -> Iterator[None]:
         if not self.host.shares_checkpoints:

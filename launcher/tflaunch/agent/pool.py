@@ -5,13 +5,13 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from tflaunch import fence, processes
-from tflaunch.agent import machine, network, usage
+from tflaunch import fence, processes, text
+from tflaunch.agent import machine, network, stacks, usage
 from tflaunch.agent.fork_client import ForkClient
 from tflaunch.agent.outputs import LogStream
 from tflaunch.agent.preparation import HostSetup
@@ -24,6 +24,7 @@ from tflaunch.wire.messages import FromAgent
 
 RAW_GRACE = 3.0
 STACK_TIME = 1.0
+STACK_AT_STOP = "--- tflaunch: where this worker was when the run was stopped ---"
 
 
 class WorkerPool:
@@ -37,6 +38,9 @@ class WorkerPool:
         self.workers: dict[int, WorkerProcess] = {}
         self.logs: dict[int, LogStream] = {}
         self.unfenced: dict[int, list[str]] = {}
+        self.showings: list[Iterator[None]] = []  # of stacks to the user. Each yields while it waits.
+        self.showings_of: dict[int, Iterator[None]] = {}  # the latest for each rank
+        self.holds_back_kills = False  # until the stacks are in the logs
         self.clearing: int | None = None
         self.raw_kill_at: float | None = None
         self.oom_kills = 0
@@ -47,11 +51,18 @@ class WorkerPool:
 
     @property
     def is_hurried(self) -> bool:
-        return bool(self.unfenced) or any(worker.stack_deadline for worker in self.workers.values())
+        return bool(self.unfenced or self.showings) or any(worker.stack_deadline for worker in self.workers.values())
 
     def attend(self, now: float) -> None:
         self._fence_raw_workers()
         self._send_stacks(now)
+        for showing in list(self.showings):
+            if next(showing, showing):
+                self.showings.remove(showing)
+        if self.holds_back_kills and not self.showings:
+            self.holds_back_kills = False
+            if self.clearing is not None:
+                self._kill_for_clearing()
 
     # Orders
 
@@ -112,7 +123,37 @@ class WorkerPool:
         worker.stack_deadline = self.clock.now
         if worker.stack.exists():  # the worker makes it once its handler is in place
             worker.stack_deadline += STACK_TIME
+            worker.forget_stack()
             worker.ask_for_stack()
+
+    def show_stacks(self, order: messages.StacksOrder) -> None:
+        for rank in order["ranks"]:
+            self.showings.append(self._show_stack(order["id"], rank, self.showings_of.get(rank)))
+            self.showings_of[rank] = self.showings[-1]
+        self.holds_back_kills |= order["id"] is None
+
+    def _show_stack(self, id: str | None, rank: int, earlier: Iterator[None] | None) -> Iterator[None]:
+        """One at a time for each worker, since each begins by emptying its file."""
+        while earlier in self.showings:
+            yield
+        dump, why = "", "it is still starting, and has not come to the script"
+        if worker := self.workers.get(rank):
+            dump, why = yield from stacks.take(worker, raw=self.host.config["raw"], may_wake=id is None)
+        stack = text.mask(stacks.render(dump, self._source_line), self.host.config["env"].values())
+        if id is not None:
+            pid = worker.pid if worker else None
+            self.send({"type": "dump", "id": id, "rank": rank, "pid": pid, "stack": stack, "why": why})
+        elif worker and worker.pid and not worker.exited:
+            with suppress(OSError), open(worker.log, "a", encoding="utf-8", errors="replace") as log:
+                log.write(f"\n{STACK_AT_STOP}\n{stack or f'No stack: {why}.'}\n")
+
+    def _source_line(self, path: str, number: str) -> str:
+        """From the copy that the worker runs, since the file may have been edited."""
+        with suppress(OSError, ValueError, IndexError):
+            pinned = self.paths.pinned_source(self.host.config["launch"], os.path.realpath(path))
+            if path.endswith(".py"):
+                return pinned.read_bytes().splitlines()[int(number) - 1].decode(errors="replace").strip()[:200]
+        return ""
 
     def clear(self, attempt: int) -> None:
         self.clearing = attempt
@@ -120,7 +161,10 @@ class WorkerPool:
             self.server.cancel()
             for worker in self.workers.values():
                 worker.exited = True
-        for worker in self.alive():
+        self._kill_for_clearing()
+
+    def _kill_for_clearing(self) -> None:
+        for worker in [] if self.holds_back_kills else self.alive():
             worker.kill()
         self._finish_clearing()
 

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -92,6 +93,10 @@ class WorkerProcess:
 
     def tail(self) -> str:
         return read_end(self.log, TAIL_BYTES).strip()
+
+    def forget_stack(self) -> None:
+        with suppress(OSError):
+            os.truncate(self.stack, 0)
 
     def ask_for_stack(self) -> None:
         """A frozen worker must be woken to write it. If another thread wrote it, the main one would move on meanwhile."""

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from tflaunch import __version__
-from tflaunch.cli import checks, control, inspect, project, start, studies, tuning
+from tflaunch.cli import checks, control, inspect, project, start, studies, tools, tuning
 
 app = typer.Typer(
     name="tflaunch",
@@ -23,6 +23,7 @@ for _launcher in (start.up, checks.verify, studies.sweep, tuning.tune, start.wor
 _COMMANDS: list[Callable[..., None]] = [
     *(inspect.status, inspect.ls, inspect.logs, studies.report),
     *(control.attach, control.wait, control.down, start.restart, control.scale),
+    *(tools.export, tools.fetch, tools.stacks, tools.rm),
     *(checks.doctor, project.clean, project.init),
 ]
 for _command in _COMMANDS:

@@ -32,7 +32,7 @@ def wait(name: options.Name = None) -> None:
 
 def down(
     name: options.Name = None,
-    now: Annotated[bool, typer.Option("--now", help="Do not wait for a checkpoint.")] = False,
+    now: Annotated[bool, typer.Option("--now", help="Do not wait for a checkpoint. The logs get each stack.")] = False,
 ) -> None:
     """Checkpoint, stop, and leave no process on any host."""
     from tflaunch.runs import following

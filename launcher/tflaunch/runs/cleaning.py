@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from tflaunch.config.run import HostConfig, Remote
+from tflaunch.config.run import HostConfig, Remote, RunConfig
 from tflaunch.runs import settings
 from tflaunch.store import runs, stored
 from tflaunch.transports import ssh
@@ -28,6 +28,13 @@ def clean_runs(name: str | None, cluster: Path | None, *, everything: bool) -> d
     return clean(hosts, settings.remote_settings(spec), spare=live, everything=everything)
 
 
+def remove_own_files(configs: Sequence[RunConfig]) -> dict[str, CleanReply | Loss]:
+    """For runs on the same hosts. What their scripts wrote there stays, since not all of it comes back."""
+    hosts, remote = configs[0].hosts, configs[0].remote
+    order = CleanOrder(type="clean", workdir=remote.workdir, only=None, spare=(), everything=False)
+    return _ask(hosts, remote, {**order, "own_files_of": {one.run_id: one.checkpoint_dir for one in configs}})
+
+
 def clean(
     hosts: Sequence[HostConfig],
     remote: Remote,
@@ -37,9 +44,13 @@ def clean(
     everything: bool = False,
 ) -> dict[str, CleanReply | Loss]:
     """What each remote host removed, or why it could not be asked."""
+    order = CleanOrder(type="clean", workdir=remote.workdir, only=only, spare=spare, everything=everything)
+    return _ask(hosts, remote, order)
+
+
+def _ask(hosts: Sequence[HostConfig], remote: Remote, order: CleanOrder) -> dict[str, CleanReply | Loss]:
     poller, links = Poller(), {}
     results: dict[str, CleanReply | Loss] = {}
-    order = CleanOrder(type="clean", workdir=remote.workdir, only=only, spare=spare, everything=everything)
 
     def hear(name: str, message: CleanReply | HostFault) -> None:
         results.setdefault(name, message if message["type"] == "cleaned" else Loss(message["reason"]))

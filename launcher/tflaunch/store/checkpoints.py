@@ -24,9 +24,9 @@ from typing import IO, Any
 FORMAT = 1
 MANIFEST = "manifest.json"
 _NAME = re.compile(r"step-([0-9]+)-fit-([0-9]+)-attempt-([0-9]+)(-end)?")
-_PARTIAL = ".partial-"
+PARTIAL = ".partial-"
 _SPOOL = "spool"
-_VOID = ".void-fit-"
+VOID = ".void-fit-"
 OUTGOING = ".outgoing-"
 INTERVALS = 1.0, 600.0  # the shortest and the longest default, in seconds
 # While nothing fails, checkpoints are to take under a hundredth of the time. What the chief can measure is only a part
@@ -77,11 +77,11 @@ def mark_void(folder: Path, fits: Iterable[int]) -> None:
     for fit in fits:
         with suppress(OSError):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            (folder / f"{_VOID}{fit:d}").touch()
+            (folder / f"{VOID}{fit:d}").touch()
 
 
 def void_fits(folder: Path) -> list[int]:
-    numbers = (path.name.removeprefix(_VOID) for path in folder.glob(_VOID + "*"))
+    numbers = (path.name.removeprefix(VOID) for path in folder.glob(VOID + "*"))
     return sorted(int(number) for number in numbers if number.isdecimal())
 
 
@@ -131,6 +131,20 @@ def _blocks(file: IO[bytes]) -> Iterable[bytes]:
     return iter(lambda: file.read(2**20), b"")
 
 
+def open_blob(checkpoint: Path, name: str) -> IO[bytes]:
+    """A blob that passes its checksum, and stays readable when the checkpoint is pruned."""
+    with ExitStack() as stack:
+        try:
+            file = stack.enter_context(open(checkpoint / name, "rb"))
+            found = digest(_blocks(file))
+        except OSError:
+            raise Damaged("one of its files is missing") from None
+        if found != name:
+            raise Damaged("one of its files fails its checksum")
+        stack.pop_all()
+    return file
+
+
 def read_blob(checkpoint: Path, name: str, *, keep: bool = True) -> bytes:
     """A blob that passes its checksum. Without `keep` it is only checked, a block at a time."""
     try:
@@ -151,7 +165,7 @@ class Draft:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._folder = folder
         self._previous = [folder / position.name for position in scan(folder)[-1:]]
-        self.path = Path(tempfile.mkdtemp(prefix=_PARTIAL, dir=folder))
+        self.path = Path(tempfile.mkdtemp(prefix=PARTIAL, dir=folder))
         self._files = ExitStack()
 
     def __enter__(self) -> Draft:
@@ -216,7 +230,7 @@ def _sync_folder(folder: Path) -> None:
 
 
 def remove(folder: Path, position: Position) -> None:
-    hidden = folder / f"{_PARTIAL}{position.name}"  # half a checkpoint must never be visible
+    hidden = folder / f"{PARTIAL}{position.name}"  # half a checkpoint must never be visible
     with suppress(FileNotFoundError):
         (folder / position.name).rename(hidden)
     shutil.rmtree(hidden, ignore_errors=True)
@@ -231,7 +245,7 @@ def prune(folder: Path, keep: int) -> None:
             remove(folder, position)
 
 
-def sweep(folder: Path, prefix: str = _PARTIAL) -> None:
+def sweep(folder: Path, prefix: str = PARTIAL) -> None:
     """Remove what a killed writer left."""
     for path in folder.glob(prefix + "*"):
         shutil.rmtree(path, ignore_errors=True)
@@ -241,7 +255,7 @@ def clear(folder: Path) -> None:
     for position in _all(folder):
         remove(folder, position)
     for fit in void_fits(folder):
-        (folder / f"{_VOID}{fit}").unlink(missing_ok=True)
+        (folder / f"{VOID}{fit}").unlink(missing_ok=True)
     sweep(folder)
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from tflaunch.errors import UsageError
 from tflaunch.store import checkpoints
+from tflaunch.store.paths import RunPaths
 
 WORKER_RECORD = "run.json"
 _OWNER = ".owner.json"
@@ -46,10 +47,23 @@ def claim(folder: Path, run: Owner, *, is_new: bool = False, known_step: int | N
         mark.touch()
 
 
+def belongs_to(folder: Path, run: Owner, known_step: int | None) -> bool:
+    """Whether the checkpoints in the folder are this run's. It changes nothing."""
+    if owner := _read(folder):
+        return owner.run_id == run.run_id
+    return run.run_id in _marks(folder) and _is_open_to(folder, run, False, known_step)
+
+
+def is_for_original(folder: Path, run: Owner) -> bool:
+    """Whether the run is a copy of the folder's owner, which is still in its place."""
+    owner = _read(folder)
+    return bool(owner and owner.run_dir != run.run_dir and RunPaths(Path(owner.run_dir)).config.exists())
+
+
 def release(folder: Path, run_id: str) -> None:
-    """For a run that has saved nothing, and never will."""
+    """For a run that has no checkpoints there, and never will."""
+    (folder / (_MARK + run_id)).unlink(missing_ok=True)
     if (owner := _read(folder)) and owner.run_id == run_id:
-        (folder / (_MARK + run_id)).unlink(missing_ok=True)
         (folder / _OWNER).unlink(missing_ok=True)
 
 

@@ -19,7 +19,7 @@ from tflaunch.store.files import is_at, write_atomically
 from tflaunch.store.leases import is_in_use
 from tflaunch.store.paths import RunPaths
 from tflaunch.wire.channel import encode
-from tflaunch.wire.events import UserRequest
+from tflaunch.wire.events import Inquiry, UserRequest
 
 LEAVING_TIME = 5.0
 DELETED = "its folder, or its journal, was deleted or moved"
@@ -63,7 +63,7 @@ def create(name: str | None, script: str, folder: Path) -> RunPaths:
                 paths.root.mkdir(mode=0o700)
                 _furnish(paths)
                 return paths
-    if not _is_run(paths):
+    if not is_run(paths):
         raise UsageError(f"{paths.root} exists, and holds no run. Move or delete it, or pick another name.")
     raise UsageError(f'a run named "{name}" exists. Continue it with `tflaunch restart {name}`, or pick another name.')
 
@@ -81,7 +81,7 @@ def making(paths: RunPaths) -> AbstractContextManager[None]:
     return cannot(f"make {paths.root}", "Set TFLAUNCH_HOME to a folder that you can write to.")
 
 
-def _is_run(paths: RunPaths) -> bool:
+def is_run(paths: RunPaths) -> bool:
     return paths.journal.is_file() or paths.config.is_file()
 
 
@@ -91,14 +91,14 @@ def all_runs() -> list[RunPaths]:
     for folder in runs_folder().glob("*"):
         paths = RunPaths(folder)
         with suppress(OSError):
-            if _is_run(paths):
+            if is_run(paths):
                 dated.append(((paths.config if paths.config.exists() else folder).stat().st_mtime_ns, folder))
     return [RunPaths(folder) for _, folder in sorted(dated)]
 
 
 def find(name: str | None, sweeps: Iterable[str] | None = None) -> RunPaths:
     """The run of that name, or the latest. `sweeps` are names that the command would also have taken."""
-    if name and "/" not in name and _is_run(named(name)):
+    if name and "/" not in name and is_run(named(name)):
         return named(name)
     runs = all_runs()
     if name:
@@ -114,6 +114,11 @@ def is_supervised(paths: RunPaths) -> bool:
     return is_in_use(paths.supervisor_lock)
 
 
+def collection_mark(paths: RunPaths, attempt: int) -> Path:
+    """It is there once all files of that attempt's remote chief have come."""
+    return paths.internal / f"collected-{attempt}"
+
+
 def wait_for_processes(paths: RunPaths) -> None:
     """After a run's end. Agents whose supervisor was killed take a few seconds to stop their workers."""
     deadline = time.monotonic() + LEAVING_TIME
@@ -121,9 +126,10 @@ def wait_for_processes(paths: RunPaths) -> None:
         time.sleep(0.01)
 
 
-def request(paths: RunPaths, message: UserRequest) -> None:
+def request(paths: RunPaths, message: UserRequest | Inquiry) -> Path:
     """Leave a request for the supervisor. A file needs no port, and also works across a shared file system."""
-    write_atomically(paths.requests / f"{time.time_ns()}-{os.getpid()}.json", encode(message))
+    write_atomically(path := paths.requests / f"{time.time_ns()}-{os.getpid()}.json", encode(message))
+    return path
 
 
 def request_stop(paths: RunPaths, *, force: bool) -> None:
@@ -134,8 +140,8 @@ def request_stop(paths: RunPaths, *, force: bool) -> None:
         os.truncate(paths.supervisor_lock, max(1 + force, paths.supervisor_lock.stat().st_size))
 
 
-def _requests(paths: RunPaths, *, take: bool) -> list[UserRequest]:
-    messages: list[UserRequest] = []
+def _requests(paths: RunPaths, *, take: bool) -> list[UserRequest | Inquiry]:
+    messages: list[UserRequest | Inquiry] = []
     for path in sorted(paths.requests.glob("[0-9]*.json")):
         with suppress(OSError, ValueError):
             data = path.read_bytes()
@@ -144,6 +150,8 @@ def _requests(paths: RunPaths, *, take: bool) -> list[UserRequest]:
             match message := json.loads(data):
                 case {"type": "stop"} | {"type": "scale", "workers": int()} | {"type": "abort", "message": str()}:
                     messages.append(cast(UserRequest, message))
+                case {"type": "stacks" | "fetch", "id": str()}:
+                    messages.append(cast(Inquiry, message))
     with suppress(OSError):
         if length := paths.supervisor_lock.stat().st_size:
             messages.append({"type": "stop", "force": length > 1})
@@ -157,7 +165,7 @@ def wants_stop(paths: RunPaths) -> bool:
     return any(message["type"] == "stop" for message in _requests(paths, take=False))
 
 
-def take_requests(paths: RunPaths) -> list[UserRequest]:
+def take_requests(paths: RunPaths) -> list[UserRequest | Inquiry]:
     return _requests(paths, take=True)
 
 

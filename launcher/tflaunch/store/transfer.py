@@ -60,10 +60,15 @@ def inside(root: Path, name: str) -> Path:
     return root / relative
 
 
+def partial_of(path: Path) -> Path:
+    """Where a file is until it is whole."""
+    return path.with_name(f".tflaunch-{os.getpid()}.part")
+
+
 def receive(root: Path, chunk: FileChunk) -> Path | None:
     """The file's path, once it is whole and in place."""
     path = inside(root, chunk["name"])
-    partial = path.with_name(f".tflaunch-{os.getpid()}.part")
+    partial = partial_of(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     with open(partial, "r+b" if chunk["offset"] else "wb") as file:
         file.seek(chunk["offset"])

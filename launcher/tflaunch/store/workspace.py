@@ -57,6 +57,10 @@ class Workspace:
         folder.rename(outputs)
         folder.symlink_to(os.path.relpath(os.path.realpath(outputs), folder.parent))
 
+    def discard(self) -> int:
+        """Take away all that is as it was put there, as when a run was killed before it closed. Returns the bytes."""
+        return self._prune()
+
     def make_own(self, path: str, *, is_removed: bool = False) -> None:
         """Before a change to an absolute path, so that it cannot reach the project through one of our links."""
         *folders, name = path.split(os.sep)
@@ -125,16 +129,19 @@ class Workspace:
         append_record(self._index, [source, _stamp(pending)])
         os.replace(pending, self._root + source)
 
-    def _prune(self) -> None:
-        copies = self.copies()
+    def _prune(self) -> int:
+        copies, freed = self.copies(), 0
         for folder, folders, files in os.walk(self._root, topdown=False):
             for path in (os.path.join(folder, name) for name in (*folders, *files)):
                 with suppress(OSError):
                     if self.is_as_given(path, copies):
+                        size = os.lstat(path).st_size
                         os.unlink(path)
+                        freed += size
                     elif os.path.isdir(path[len(self._root) :]):
                         os.rmdir(path)
         self._index.unlink(missing_ok=True)
+        return freed
 
 
 def _entries(folder: str) -> list[os.DirEntry[str]]:

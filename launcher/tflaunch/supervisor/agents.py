@@ -73,7 +73,10 @@ class AgentHosts:
     def act(self, action: HostAction, state: State) -> None:
         match action:
             case Send(name, order) if name in self._connections:
-                self._connections[name].send(order)
+                connection = self._connections[name]
+                if order["type"] == "collect" or order["type"] == "fetch":
+                    order = connection.collector.order(order, connection.facts["folder_id"])
+                connection.send(order)
             case Connect(name):
                 host = next(host for host in self._config.hosts if host.name == name)
                 self._connections[name] = Connection(self._context, host, partial(self._receive, name))

@@ -17,6 +17,7 @@ from tflaunch.config.placement import Machine
 from tflaunch.config.run import HostConfig, RunConfig
 from tflaunch.store import mirror, transfer
 from tflaunch.store.paths import RunPaths
+from tflaunch.supervisor.collecting import Collector
 from tflaunch.transports import slurm, ssh
 from tflaunch.transports.link import LOCAL, Link, Loss, Route
 from tflaunch.transports.shipment import Shipment
@@ -73,13 +74,14 @@ class Connection:
     def __init__(self, context: Context, host: HostConfig, emit: Callable[[Received], None]) -> None:
         self.context, self.host, self._emit = context, host, emit
         self.ready_at: float | None = None
-        self.has_answered = self.brought_outputs = False
+        self.has_answered = False
         config, paths = context.config, context.paths
         self.link = Link(context.poller, context.route(host), paths.agent_log(host.name), self._receive, self._lost)
         self.send = self.link.send
         self.outbox = transfer.Outbox(self.link.channel, lambda: context.sending.add(self))
         keep = config.training.checkpoint_keep
         self.mirror = mirror.Mirror(context.checkpoints, keep, self.send, self.outbox.add, self._warn)
+        self.collector = Collector(paths, host.name, emit)
         scheduled = config.in_allocation or config.external
         order: messages.ConfigureOrder = {
             "type": "configure",
@@ -139,7 +141,11 @@ class Connection:
             case "log":
                 self._append_log(message)
             case "run_file" | "work_file":
-                self._store_output(message)
+                self.collector.store(message)
+            case "gone":
+                self.collector.remove(message["keys"])
+            case "fetch_end":
+                self.collector.finish(message)
             case "ready":
                 self.facts, self.ready_at = message, time.time()
                 if missing := placement.missing_gpus(self.host, self.machine):
@@ -186,19 +192,6 @@ class Connection:
             with open(path, "ab") as log:
                 log.write(base64.b64decode(message["data"]))
 
-    def _store_output(self, chunk: messages.OutputChunk) -> None:
-        paths = self.context.paths
-        # A host's files must not replace the run's own records.
-        reserved = chunk["name"].partition("/")[0] in (paths.journal.name, paths.internal.name, paths.checkpoints.name)
-        in_outputs = chunk["type"] == "work_file" or reserved
-        try:
-            is_whole = transfer.receive(paths.outputs if in_outputs else paths.root, chunk)
-            if is_whole and in_outputs and not self.brought_outputs:
-                self.brought_outputs = True
-                self._emit({"type": "file", "path": str(paths.outputs)})
-        except OSError as error:
-            self._warn(f"cannot bring back {chunk['name']} from {self.host.name}: {error.strerror}")
-
     def _as_kept(self, path: str) -> str:
         """Where the user finds a file of this host's once the run has ended."""
         paths = self.context.paths
@@ -225,6 +218,7 @@ def close_all(connections: Collection[Connection], patience: float = AGENT_EXIT_
     for connection in connections:
         connection.context.sending.discard(connection)
         connection.mirror.close()
+        connection.collector.close()
         connection.link.close()
     for connection in connections:
         connection.link.wait(deadline if connection.has_answered else 0.0)

@@ -8,13 +8,14 @@ from typing import Protocol
 
 from tflaunch.clock import Clock
 from tflaunch.errors import UsageError
-from tflaunch.store import checkpoints, leases, ownership, runs
+from tflaunch.store import checkpoints, leases, ownership, replies, runs
 from tflaunch.store.files import write_atomically
+from tflaunch.supervisor import inquiries
 from tflaunch.supervisor.connection import PING_INTERVAL, Context
 from tflaunch.supervisor.policy import decide
-from tflaunch.supervisor.policy.state import Action, HostAction, Input, Outcome, State
+from tflaunch.supervisor.policy.state import Action, HostAction, Input, Outcome, Send, State
 from tflaunch.supervisor.recorder import Recorder
-from tflaunch.wire.events import Worker
+from tflaunch.wire.events import Inquiry, Worker
 from tflaunch.wire.messages import News, RunOrder
 
 TICK = 0.1
@@ -121,6 +122,12 @@ class Supervisor:
             ):
                 self.recorder.append(event)
                 return state, []
+            case "dump":
+                replies.send(self.paths, event["id"], event)
+                return state, []
+            case "collected":
+                with suppress(OSError):
+                    runs.collection_mark(self.paths, state.attempt).touch()
             case "started":
                 if event.get("attempt", state.attempt) == state.attempt:
                     self.recorder.append(Worker(type="worker", rank=event["rank"], state="starting", pid=event["pid"]))
@@ -149,6 +156,12 @@ class Supervisor:
             self.post({"type": "stop", "force": True})  # a remote chief's files have nowhere to go
             return
         for request in runs.take_requests(self.paths):
+            if request["type"] == "stacks" or request["type"] == "fetch":
+                self._answer(request)
+                continue
+            if request["type"] == "stop" and request.get("force") and not self.config.is_searcher:
+                for order in inquiries.stack_orders(None, self.state):
+                    self.hosts.act(order, self.state)
             self.post(request)
             self.was_asked_to_stop |= request["type"] == "stop"
             # By these, a waiting `scale` learns that it has been overridden.
@@ -158,3 +171,10 @@ class Supervisor:
                 self.config.workers = request["workers"]
                 with suppress(OSError):  # the file's time says which run was last started
                     write_atomically(self.paths.config, self.config.to_json(), keep_time=True)
+
+    def _answer(self, inquiry: Inquiry) -> None:
+        for step in inquiries.answer(inquiry, self.state):
+            if isinstance(step, Send):
+                self.hosts.act(step, self.state)
+            else:
+                replies.send(self.paths, inquiry["id"], step)

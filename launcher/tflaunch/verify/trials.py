@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from tflaunch.config.run import RunConfig
-from tflaunch.runs import following, starting
+from tflaunch.runs import following, leftovers, starting
 from tflaunch.store import runs
 from tflaunch.store.summary import Summary
-from tflaunch.verify import leftovers
 
 Arrays = list[tuple[str, Any]]
 

@@ -31,7 +31,14 @@ class Abort(TypedDict):
     message: str
 
 
-UserRequest = Stop | Scale | Abort  # what a command leaves in the run's folder
+class Inquiry(TypedDict):
+    """A question that leaves no trace in the journal. See `store.replies`."""
+
+    type: Literal["stacks", "fetch"]
+    id: str
+
+
+UserRequest = Stop | Scale | Abort  # what a command leaves in the run's folder, as it does an `Inquiry`
 
 
 class _Stamped(TypedDict, total=False):

@@ -48,6 +48,7 @@ class ProjectChunk(FileChunk):
 
 class OutputChunk(FileChunk):
     type: Literal["run_file", "work_file"]
+    stamp: NotRequired[list[int]]  # in mid-run: the file's size and times on its host
 
 
 class BlobChunk(FileChunk):
@@ -218,6 +219,22 @@ class StackOrder(_Decided):
     rank: int
 
 
+class StacksOrder(_Decided):
+    """Take the stacks of these workers for the user. Each is answered by `StackDump`."""
+
+    type: Literal["stacks"]
+    id: str | None  # of the inquiry. Without one they go to the workers' logs, ahead of the next `ClearOrder`.
+    ranks: list[int]
+
+
+class FetchOrder(_Decided):
+    """Send the run's files: at its end (`collect`), or in its midst (`fetch`), which is answered by `FetchEnd`."""
+
+    type: Literal["collect", "fetch"]
+    id: NotRequired[str]  # of the inquiry
+    have: NotRequired[dict[str, list[int]]]  # the stamps of those that were fetched before
+
+
 class ClearOrder(_Decided, OfAttempt):
     """Kill every worker. Answered by `ClearReply`."""
 
@@ -232,16 +249,19 @@ class CleanOrder(TypedDict):
     only: str | None  # the id of one run
     spare: Sequence[str]  # those of live runs
     everything: bool  # project copies and tflaunch too
+    own_files_of: NotRequired[dict[str, str | None]]  # for `rm`: the runs' ids, each with its checkpoint folder
 
 
 class BareOrder(_Decided):
-    """Proof of life (`ping`), the end of the project's files (`shipped`), or a call for the outputs (`collect`)."""
+    """Proof of life (`ping`), or the end of the project's files (`shipped`)."""
 
-    type: Literal["ping", "shipped", "collect"]
+    type: Literal["ping", "shipped"]
 
 
 Question = ReserveOrder | ListenOrder | DialOrder | FlushOrder  # each gets one `Answer`
-RunOrder = TellOrder | StackOrder | ClearOrder | BareOrder  # what the policy and the loop send
+RunOrder = (
+    TellOrder | StackOrder | StacksOrder | FetchOrder | ClearOrder | BareOrder
+)  # what the policy and the loop send
 Order = ConfigureOrder | Question | LaunchOrder | RunOrder | CleanOrder | ProjectChunk | Copying | reports.BoardLine
 
 # Agent to supervisor
@@ -305,6 +325,7 @@ class CleanReply(TypedDict):
     runs: int
     bytes: int
     live: int
+    kept: NotRequired[list[str]]  # for `rm`: the folders that still hold files of the script's
 
 
 class BareNews(TypedDict):
@@ -344,8 +365,73 @@ class WorkerStack(OfWorker):
     stack: str
 
 
+class StackDump(TypedDict):
+    type: Literal["dump"]
+    id: str
+    rank: int
+    pid: int | None
+    stack: str
+    why: str  # there is none
+
+
+class FilesGone(TypedDict):
+    """Of the files that the supervisor has fetched, those that the script has deleted since."""
+
+    type: Literal["gone"]
+    keys: list[str]
+
+
+class FetchEnd(TypedDict):
+    type: Literal["fetch_end"]
+    unchanged: int
+    busy: list[str]  # the keys of files that are being written
+
+
 Answer = PortsReply | DialReply | BareReply
 WorkerNews = WorkerExited | reports.Error | reports.Again | reports.Stopped | reports.Done | WorkerFrozen | WorkerStack
 HostNews = WorkerNews | Beat | ClearReply | BareNews | HostFault  # for the policy
-News = HostNews | WorkerStarted | reports.Journaled
-FromAgent = News | HostReady | Answer | FilesNeeded | LogChunk | OutputChunk | Copying | reports.BoardLine
+News = HostNews | WorkerStarted | StackDump | reports.Journaled
+Outputs = OutputChunk | FilesGone | FetchEnd
+FromAgent = News | HostReady | Answer | FilesNeeded | LogChunk | Outputs | Copying | reports.BoardLine
+
+# Supervisor to a command that has left an `events.Inquiry`
+
+
+class Asked(TypedDict):
+    type: Literal["asked"]
+    hosts: list[str]  # by rank
+
+
+class Refusal(TypedDict):
+    type: Literal["refused"]
+    reason: str
+
+
+class Needless(TypedDict):
+    """The chief's files are on this machine, or on their way as the run ends."""
+
+    type: Literal["needless"]
+    is_ending: bool
+
+
+class FetchProgress(TypedDict):
+    type: Literal["progress"]
+    bytes: int
+
+
+class Arrived(TypedDict):
+    path: str
+    bytes: int
+
+
+class Fetched(TypedDict):
+    type: Literal["fetched"]
+    host: str
+    arrived: list[Arrived]
+    unchanged: int
+    busy: list[str]
+    removed: list[str]
+    problems: list[str]
+
+
+Reply = Asked | Refusal | Needless | StackDump | FetchProgress | Fetched

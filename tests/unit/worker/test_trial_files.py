@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tflaunch.verify import leftovers
+from tflaunch.runs import leftovers
 from tflaunch.worker.core.runtime import run
 from tflaunch.worker.files import view_os
 from tflaunch.worker.files.view import view

@@ -123,7 +123,7 @@ class FollowingRank:
             case "say" | "end" if self.joined:
                 self.output.say(order["message"])
                 self.exit_code = order.get("code", self.exit_code)
-            case "launch" | "clear" | "tell" | "stack" | "ping" if self.joined and self.agent:
+            case "launch" | "clear" | "tell" | "stack" | "stacks" | "ping" if self.joined and self.agent:
                 if order["type"] == "launch":
                     self.last_attempt = order["attempt"]
                 self.awaits_end |= order["type"] == "clear" and order["is_last"]

@@ -23,7 +23,7 @@ MAX_REFUSALS_TOLD = 8
 # What a rank may tell the supervisor. All else is passed over, so that no follower can give the policy's own inputs.
 PASSED_ON = {"beat", "cleared", "lost", "unusable", "pause", "started", "done", "stopped", "error", "exited", "frozen"}
 PASSED_ON |= {"stack", "again", "epoch", "checkpoint", "resumed", "file", "tracker", "sharing", "device", "notice"}
-PASSED_ON |= {"first_step", "shares"}
+PASSED_ON |= {"first_step", "shares", "dump"}
 
 
 class JoiningHosts:

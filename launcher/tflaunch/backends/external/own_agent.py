@@ -37,7 +37,7 @@ class OwnAgent:
             case "clear":
                 self._plan, self._port_is_taken = None, False
                 self._agent.send(order)
-            case "tell" | "stack" | "ping":
+            case "tell" | "stack" | "stacks" | "ping":
                 self._agent.send(order)
                 if self._plan and self._port_is_taken:
                     self._reserve(self._plan["attempt"])

@@ -12,9 +12,10 @@ from dataclasses import replace
 from tflaunch import text
 from tflaunch.backends.kubernetes import manifests
 from tflaunch.backends.kubernetes.kubectl import Kubectl, KubectlError
+from tflaunch.backends.kubernetes.status import Status
 from tflaunch.backends.kubernetes.submission import Submission
 from tflaunch.config.run import JOIN_SECRET_VARIABLE, RunConfig
-from tflaunch.errors import UsageError
+from tflaunch.errors import Unanswered, UsageError
 from tflaunch.store import runs, supervision
 from tflaunch.store.journal import fold
 from tflaunch.store.locks import Lock
@@ -109,6 +110,20 @@ def stop(paths: RunPaths, *, force: bool) -> None:
             return
         outlook = "Try again" if ended else "tflaunch goes on trying in the background, until `down --now`"
         raise UsageError(f"cannot delete the job {launch.name}: {error}\n{outlook}.") from None
+
+
+def stacks(paths: RunPaths) -> str:
+    """What `tflaunch stacks` prints in the pod of rank 0, which supervises the others."""
+    name, launch = paths.root.name, Submission.load(paths)
+    try:
+        pods = Status.of(launch.kubectl.read("get", "jobs,pods", launch.selector)["items"]).pods if launch else []
+        if not launch or not (chiefs := [pod.name for pod in pods if pod.rank == 0 and "running" in pod.state]):
+            raise Unanswered(f"{name} has no stacks to show: the pod of its rank 0 is not running.")
+        command = "exec", chiefs[0], f"--container={manifests.CONTAINER}", "--", "tflaunch", "stacks", name
+        return launch.kubectl.run(*command).decode(errors="replace").rstrip()
+    except KubectlError as error:
+        needs = "That needs the right to `kubectl exec`, and an image whose tflaunch has `stacks`"
+        raise Unanswered(f"cannot ask the pod of rank 0 for the stacks of {name}. {needs}.\n{error}") from None
 
 
 def _with_join_secret(config: RunConfig, env: dict[str, str]) -> dict[str, str]:

@@ -12,6 +12,7 @@ from typing import Any, Generic
 
 from tflaunch.store import checkpoints
 from tflaunch.store.checkpoints import Position
+from tflaunch.worker.checkpoint import conversion
 from tflaunch.worker.checkpoint.content import C, Saved, from_manifest
 from tflaunch.worker.checkpoint.stored_arrays import StoredArrays
 from tflaunch.worker.core import collectives, sources
@@ -103,6 +104,7 @@ class Catalog:
             with run.progress.spending("restore"):
                 values = StoredArrays(manifest["layout"], _open(position, manifest["arrays"]))
             saved = Saved(position, from_manifest(kind, manifest), values, manifest["files"], edited)
+            conversion.note_call(position, described)
         return Claim(fit, known, saved, weights.Trail(known["id"], start, subject.variables))
 
     def discard_later(self) -> None:

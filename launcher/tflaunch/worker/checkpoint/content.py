@@ -22,6 +22,7 @@ class Content:
     call: Call
     variables: Variables
     random: Packed  # the state of the global generators
+    models: dict[str, Any] = field(default_factory=dict)  # a `Blueprint` of each
 
     def census(self, arrays: list[Any]) -> finite.Census:
         return finite.census(self.variables, arrays, skipped=OF_REPORTS)

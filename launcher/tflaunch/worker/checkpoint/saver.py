@@ -13,7 +13,7 @@ import numpy as np
 from tflaunch.store import checkpoints
 from tflaunch.store.checkpoints import Position
 from tflaunch.wire import reports
-from tflaunch.worker.checkpoint import finite
+from tflaunch.worker.checkpoint import blueprints, finite
 from tflaunch.worker.checkpoint.artifacts import Captured, artifacts
 from tflaunch.worker.checkpoint.companion import Resumption, seat
 from tflaunch.worker.checkpoint.content import Content, DataPosition
@@ -123,11 +123,13 @@ class Saver:
         if not run.is_chief:
             return
         self.wait()
+        blueprints.take_one_off_cost()
         began, packer = time.monotonic(), Packer()
         position = Position(run.progress.step, fit, end, run.attempt)
         content, files = capture(packer), artifacts().capture()
         self._saved_step, self._saved_at = position.step, time.monotonic()
-        snapshot = _Snapshot(position, content, packer.arrays, files, seat().mark(), self._saved_at - began)
+        cost = self._saved_at - began - blueprints.take_one_off_cost()
+        snapshot = _Snapshot(position, content, packer.arrays, files, seat().mark(), cost)
         self._writer = threading.Thread(target=self._write, args=[snapshot], name="tflaunch-checkpoint", daemon=False)
         self._writer.start()
         if wait:

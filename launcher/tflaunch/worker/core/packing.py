@@ -39,13 +39,13 @@ class Packer:
     def __init__(self) -> None:
         self.arrays: list[Any] = []  # NumPy arrays, or tensors that TensorFlow copies only if the variable changes
 
-    def _add(self, array: Any) -> int:
+    def add(self, array: Any) -> int:
         self.arrays.append(array)
         return len(self.arrays) - 1
 
     def variables(self, groups: Groups) -> Variables:
         return {
-            name: [(name_of(v), self._add(backing(v).read_value())) for v in group] for name, group in groups.items()
+            name: [(name_of(v), self.add(backing(v).read_value())) for v in group] for name, group in groups.items()
         }
 
     def value(self, value: Any) -> Packed:
@@ -54,7 +54,7 @@ class Packer:
             if value.dtype.hasobject or value.dtype.names:
                 raise NotPlain
             array = np.array(value) if value.nbytes < COPY_BELOW else value
-            return {"array" if isinstance(value, np.ndarray) else "scalar": self._add(array)}
+            return {"array" if isinstance(value, np.ndarray) else "scalar": self.add(array)}
         if value is None or type(value) in (bool, int, float, str):
             return value
         if type(value) is list:
@@ -70,7 +70,7 @@ class Packer:
         if type(value) is bytes:
             return {kind: base64.b64encode(value).decode()}
         if isinstance(value, tf.__internal__.EagerTensor) and value.dtype != tf.string:
-            return {"tensor": self._add(value)}
+            return {"tensor": self.add(value)}
         if is_generator(value):
             return {"generator": self.value(generator_state(value))}
         raise NotPlain

@@ -8,7 +8,9 @@ import keras
 from keras.src.backend.common import global_state
 from keras.src.random import seed_generator
 
+from tflaunch.worker.checkpoint import conversion
 from tflaunch.worker.checkpoint.artifacts import artifacts
+from tflaunch.worker.checkpoint.blueprints import Blueprints
 from tflaunch.worker.checkpoint.callback_state import CallbackState
 from tflaunch.worker.checkpoint.catalog import Claim, catalog
 from tflaunch.worker.checkpoint.content import OF_REPORTS, DataPosition, FitContent, Saved
@@ -46,7 +48,7 @@ class FitState:
         self._rates = [_rate(optimizer) for optimizer in optimizers(model)]
         self._training_metrics: list[Any] = []  # validation reuses the metrics' variables
         self._resume_within: tuple[Saved[FitContent], Replay] | None = None
-        self._first_stepper = stepper_of(model)
+        self._first_stepper, self._blueprints = stepper_of(model), Blueprints()
         # Python inputs share the global generators with callbacks, which a replay does not run.
         self._marks: dict[int, Any] = {}
 
@@ -121,7 +123,7 @@ class FitState:
                 "a callback has made a new train function. A recovery restores which layers are trainable, "
                 "and no other change to the model's code or its loss"
             )
-        variables = packer.variables(self._groups())
+        variables = packer.variables(groups := self._groups())
         for (_, index), value in zip(variables["metrics"], self._training_metrics, strict=False):
             packer.arrays[index] = value
         last_batches = self._last_batches if self._cut_short else None
@@ -138,6 +140,7 @@ class FitState:
             rates=self._rates,
             trainable=[layer.trainable for layer in self._model._flatten_layers()] if remade else [],
             variables=variables,
+            models=self._blueprints.pack({"model": self._model}, groups, variables, packer),
             callbacks=self._callbacks.pack(packer),
             first_random=packer.value(origin.first_random),
             random=packer.value(random_state()),
@@ -218,6 +221,7 @@ class FitState:
         if not content.variables["global seed"]:
             del groups["global seed"]
         assign(content.variables, groups, saved.arrays, optional=OF_REPORTS)
+        conversion.end_if_wanted(saved, {"model": self._model}, groups)
         self._callbacks.restore(content.callbacks, saved.arrays)
         if self._may_set_generators():
             set_random_state(saved.unpack(content.random))

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tflaunch.worker.checkpoint import conversion
 from tflaunch.worker.checkpoint.artifacts import artifacts
+from tflaunch.worker.checkpoint.blueprints import Blueprints
 from tflaunch.worker.checkpoint.catalog import catalog
 from tflaunch.worker.checkpoint.content import LoopContent
 from tflaunch.worker.checkpoint.restoring import assign, put_back
@@ -28,7 +30,7 @@ class Loop:
 
     def __init__(self, subject: Subject) -> None:
         custom_loops.leave_counting_to_script()
-        self._objects, self.count = dict[str, Any](), 0
+        self._objects, self.count, self._blueprints = dict[str, Any](), 0, Blueprints()
         collectives.meet(f"a tracked loop ({call_site()})")
         self._claim = catalog().claim(subject, LoopContent)
         self.number, self.saved, self._is_first = self._claim.number, self._claim.saved, self._claim.saves_first_step
@@ -42,6 +44,7 @@ class Loop:
         saver().begin(self.number, lambda packer: self._capture(packer).census(packer.arrays))
         if saved := self.saved:
             assign(saved.content.variables, groups, saved.arrays)
+            conversion.end_if_wanted(saved, objects, groups)
             for name, value in saved.unpack(saved.content.plain).items():
                 put_back(objects, name, value)
             set_random_state(saved.unpack(saved.content.random))
@@ -75,12 +78,14 @@ class Loop:
             run.refuse("a list or dict given to tflaunch.track holds something other than numbers, text and arrays")
         # A loop may well change a large array in place, which the packer does not expect.
         packer.arrays = [np.array(array) if isinstance(array, np.ndarray) else array for array in packer.arrays]
+        variables = packer.variables(groups := self._groups())
         return LoopContent(
             call=self._claim.call,
             count=self.count,
             plain=plain,
             reports=[name for name, value in self._objects.items() if hasattr(value, "update_state")],
-            variables=packer.variables(self._groups()),
+            variables=variables,
+            models=self._blueprints.pack(self._objects, groups, variables, packer),
             random=packer.value(random_state()),
             sharing=loop_steps.state(),
         )

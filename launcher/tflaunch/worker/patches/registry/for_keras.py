@@ -5,6 +5,7 @@ from functools import partial
 import keras
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 
+from tflaunch.worker.checkpoint import blueprints
 from tflaunch.worker.checks import undoing
 from tflaunch.worker.core.runtime import run
 from tflaunch.worker.identity import weights
@@ -199,6 +200,7 @@ PATCHES: Table = {
     "writers": [
         Patch("keras.src.backend:Variable._initialize", weights.note_first_value, why="loaded weights identify a call"),
         _once(f"{_SAVING}:save_model,save_weights_only", partial(writers.save, False)),
+        Patch(f"{_SAVING}:_save_state", blueprints.note_visit, why="`export` must know where a layer is in the file"),
         _once(f"{_H5}:save_model_to_hdf5", partial(writers.save, False)),
         _once("keras:Model.export", partial(writers.save, True)),
         _once("tensorflow:saved_model.save", writers.save_saved_model),

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from tflaunch.worker.checkpoint import blueprints
 from tflaunch.worker.loops import legacy
 from tflaunch.worker.patches.registry.patch import Patch, Table
 
@@ -15,5 +16,10 @@ PATCHES: Table = {
         _scoped("tf_keras:Model.__new__"),
         Patch("tf_keras:Model.fit", legacy.fit, why="it is checkpointed and resumed"),
         Patch("tf_keras:Model.save,save_weights", legacy.save, why="all must run it, and one file must be left"),
+        Patch(
+            "tf_keras.src.saving.saving_lib:_save_state",
+            blueprints.note_visit,
+            why="`export` must know where a layer is in the file",
+        ),
     ],
 }
