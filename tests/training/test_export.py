@@ -130,12 +130,22 @@ def test_a_checkpoint_of_the_last_release_needs_the_script_as_it_was_and_changes
 
 
 @pytest.mark.thorough
-def test_the_last_of_several_fits_of_the_last_release(lab):
+def test_several_fits_of_the_last_release_whose_rounds_only_their_order_tells_apart(lab):
     as_released(lab, "up", lab.copy("exported.py"), "train", "plain", "text", "subclassed")
-    for number, case in ((2, "text"), (3, "subclassed")):
+    call(lab, "export", "-o", "subclassed.weights.h5")
+    assert tree(lab.project / "subclassed.weights.h5") == tree(lab.project / "subclassed-own.weights.h5")
+    assert "which round" in call(lab, "export", "-o", "subclassed.keras", code=2)
+
+
+@pytest.mark.thorough
+def test_two_fits_of_the_last_release_with_a_vocabulary(lab):
+    lab.copy("exported.py")
+    script = lab.write("two.py", "from exported import train\ntrain('plain')\ntrain('text')")
+    as_released(lab, "up", "-n", 2, script)
+    for number, case in ((1, "plain"), (2, "text")):
         for suffix in (".keras", ".weights.h5"):
             call(lab, "export", "--fit", number, "-o", case + suffix)
-    assert lab.python("exported.py", "load", "text", "subclassed").count("loaded ") == 2
+    assert lab.python("exported.py", "load", "plain", "text").count("loaded ") == 2
 
 
 TRACKED = """

@@ -116,6 +116,8 @@ class Catalog:
         lines = functools.cache(lambda: place.lines_of(sources.loaded()))
         candidates = list(map(self._candidate, self._unclaimed))
         choice = matching.choose(described, candidates, trails, lambda line: line in lines())
+        if not choice.candidate:
+            choice = conversion.by_order(described, candidates) or choice
         if choice.notice:
             run.notice(choice.notice)
         if not (choice.candidate and choice.call):
