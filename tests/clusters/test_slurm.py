@@ -239,3 +239,20 @@ def test_inside_an_allocation_points_and_searchers_share_its_nodes(slurm, light,
     assert "found [0.0, 1.0, 2.0]" in light.run(
         *salloc, "tune", "-n", 2, light.write("study.py", study), program="salloc"
     )
+
+
+@pytest.mark.thorough
+def test_stacks_reach_the_nodes_and_rm_spares_a_queued_job(slurm, light):
+    light.run("up", "--detach", "--name", "job", light.write("job.py", WAITS))
+    began(light, 0)
+    assert light.run("stacks").count('job.py", line') == 2
+    assert "nothing to fetch" in light.run("fetch")
+    light.run("down", "--now")
+    assert all('job.py", line' in path.read_text() for path in light.folder().glob("logs/attempt-0/*"))
+    light.run("rm", "job")
+    light.write("cluster.yaml", "slurm: {partition: closed}")
+    light.run("up", "--detach", "--name", "job", "job.py")
+    assert "waits in the queue" in light.run("stacks", code=1)
+    assert "live or queued" in light.run("rm", "job", code=2)
+    (light.folder() / "events.jsonl").unlink()
+    assert "live or queued" in light.run("rm", "job", code=2)

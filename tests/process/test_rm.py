@@ -118,7 +118,7 @@ def test_bad_usage_deletes_nothing(lab):
 
 
 def test_age_and_damage(lab):
-    runs = {name: make_run(lab, name, days=days) for name, days in dict(a=40, b=20, c=0, d=0, e=40, f=40).items()}
+    runs = {name: make_run(lab, name, days=days) for name, days in zip("abcdef", (40, 20, 0, 0, 40, 40), strict=True)}
     runs["c"].journal.write_text("junk")
     runs["d"].journal.unlink()
     runs["e"].config.write_text("{")

@@ -59,6 +59,25 @@ def test_each_rank_shows_its_place_and_the_run_goes_on_until_down_logs_the_same(
     light.assert_no_processes()
 
 
+def test_a_worker_that_is_busy_in_python_bears_being_asked_again_and_again(light):
+    """A dump from a signal handler would crash this one, about one time in twenty."""
+    source = """
+        import threading
+        def count(depth):
+            return sum(map(count, range(depth))) if depth else 1
+        def spin():
+            while True:
+                count(5)
+        threading.Thread(target=spin, name="spinner", daemon=True).start()
+        open("began", "w").close()
+        spin()
+    """
+    light.run("up", "--detach", "-n", 1, light.write("job.py", source))
+    until((light.project / "began").exists)
+    assert all("The thread spinner" in call(light, "stacks") for _ in range(10))
+    assert not light.events("failure")
+
+
 def taken(worker, **options):
     steps = stacks.take(worker, raw=False, **options)
     try:
@@ -95,7 +114,7 @@ def test_on_kubernetes_the_pod_of_rank_0_is_asked(lab):
     Submission(Kubectl(str(program), "", None, None), 0, "job", [], 1, 0, 0).save(paths := make_run(lab, "job"))
     assert kubernetes.stacks(paths) == "exec job-0-abc --container=worker -- tflaunch stacks job"
     program.write_text("#!/bin/sh\necho Forbidden >&2; exit 1")
-    with pytest.raises(Unanswered, match="(?s)kubectl exec.*Forbidden"):
+    with pytest.raises(Unanswered, match=r"(?s)kubectl exec.*Forbidden"):
         kubernetes.stacks(paths)
 
 

@@ -107,7 +107,8 @@ def as_released(lab, *args, code=0):
     done = subprocess.run(["git", "-C", ROOT, "archive", RELEASE, "launcher"], capture_output=True)
     if done.returncode:
         pytest.skip("needs the project's history")
-    tarfile.open(fileobj=io.BytesIO(done.stdout)).extractall(old := lab.home.parent / "old", filter="data")
+    with tarfile.open(fileobj=io.BytesIO(done.stdout)) as archive:
+        archive.extractall(old := lab.home.parent / "old", filter="data")
     lab.run("-m", "tflaunch", *args, program=sys.executable, env={"PYTHONPATH": str(old / "launcher")}, code=code)
     assert not any("models" in json.loads(path.read_text())["content"] for path in lab.home.rglob("manifest.json"))
 

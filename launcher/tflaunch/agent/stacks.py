@@ -14,7 +14,7 @@ from tflaunch import processes
 from tflaunch.agent import usage
 from tflaunch.agent.workers import WorkerProcess
 
-ANSWER_TIME = 1.0  # for each way of asking
+PIPE_TIME, SIGNAL_TIME = 2.0, 1.0  # for an answer
 MARK = ">"
 KEPT_FRAMES = 3  # at the inner end of a long stretch of other packages' frames
 _FRAME = re.compile(r'  File "(.*)", line (\S+) in (.*)')
@@ -47,16 +47,17 @@ def take(worker: WorkerProcess, *, raw: bool, may_wake: bool) -> Generator[None,
     is_stopped = bool((found := usage.sample(worker.pid)) and found.stopped)
     if is_stopped and not may_wake:
         return "", "it is stopped, as by SIGSTOP or a debugger. If it stays so, the run replaces it and logs its stack"
-    for ask in (_by_signal,) if is_stopped else (_by_pipe, _by_signal):
-        worker.forget_stack()
-        if ask(worker, is_stopped) and (dump := (yield from _await_dump(worker))):
-            return dump, ""
+    worker.forget_stack()
+    if not is_stopped and _ask_by_pipe(worker) and (dump := (yield from _await_dump(worker, PIPE_TIME))):
+        return dump, ""
+    if _ask_by_signal(worker, is_stopped) and (dump := (yield from _await_dump(worker, SIGNAL_TIME))):
+        return dump, ""
     if worker.exited:
         return "", "it has ended"
     return "", "it does not answer. It may be stuck in the kernel, as on a disk that does not answer"
 
 
-def _by_pipe(worker: WorkerProcess, is_stopped: bool) -> bool:
+def _ask_by_pipe(worker: WorkerProcess) -> bool:
     with suppress(OSError):
         fd = os.open(worker.stack.with_suffix(".pipe"), os.O_WRONLY | os.O_NONBLOCK)
         with open(fd, "wb", buffering=0) as pipe:
@@ -64,7 +65,7 @@ def _by_pipe(worker: WorkerProcess, is_stopped: bool) -> bool:
     return False
 
 
-def _by_signal(worker: WorkerProcess, is_stopped: bool) -> bool:
+def _ask_by_signal(worker: WorkerProcess, is_stopped: bool) -> bool:
     """For a worker that holds the GIL. The signal would end one that has no handler, as just after an exec."""
     assert worker.pid
     if worker.exited or worker.is_mute or not _catches(worker.pid, signal.SIGUSR2):
@@ -80,9 +81,9 @@ def _catches(pid: int, number: int) -> bool:
     return True  # macOS has no /proc
 
 
-def _await_dump(worker: WorkerProcess) -> Generator[None, None, str]:
+def _await_dump(worker: WorkerProcess, seconds: float) -> Generator[None, None, str]:
     """It is whole once it has stopped growing."""
-    deadline, before, dump = time.monotonic() + ANSWER_TIME, "", ""
+    deadline, before, dump = time.monotonic() + seconds, "", ""
     while time.monotonic() < deadline and not worker.exited and not (dump and dump == before):
         due = time.monotonic() + 0.02
         while time.monotonic() < due:

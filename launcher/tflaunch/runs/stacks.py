@@ -10,7 +10,7 @@ from tflaunch.runs import asking, following, relatives
 from tflaunch.store import runs
 from tflaunch.store.paths import RunPaths
 
-ANSWER_TIME = 6.0  # an agent tries two ways, for a second each
+ANSWER_TIME = 6.0  # an agent gives up after three seconds
 
 
 @dataclass(frozen=True)
