@@ -18,7 +18,7 @@ PIPE_TIME, SIGNAL_TIME = 2.0, 1.0  # for an answer
 MARK = ">"
 KEPT_FRAMES = 3  # at the inner end of a long stretch of other packages' frames
 _FRAME = re.compile(r'  File "(.*)", line (\S+) in (.*)')
-_THREAD = re.compile(r"(?:Current thread|Thread) \S+(?: \[(.*)\])? \(most recent call first\):")
+_THREAD = re.compile(r"(?:Current thread|Thread) (0x[0-9a-f]+)(?: \[(.*)\])? \(most recent call first\):")
 _LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python3[^/]*/|^<(frozen|string)|/__autograph_generated_")
 _OURS = f"{Path(__file__).parents[1]}{os.sep}"
 
@@ -96,9 +96,13 @@ def _await_dump(worker: WorkerProcess, seconds: float) -> Generator[None, None, 
 def render(dump: str, source: Source) -> str:
     """The main thread, and each other that is in the user's code. The user's frames are marked, and have their lines."""
     threads: list[tuple[str, list[Frame]]] = []
+    idents = set[int]()
     for line in dump.splitlines():
         if head := _THREAD.match(line):
-            threads.append((head[1] or "", []))
+            if (ident := int(head[1], 16)) in idents:  # a late answer to the pipe has followed that to the signal
+                break
+            idents.add(ident)
+            threads.append((head[2] or "", []))
         elif threads and (frame := _FRAME.match(line)):
             threads[-1][1].insert(0, Frame(*frame.groups()))
     shown = [("The main thread", frames) for _, frames in threads[-1:]]
