@@ -71,7 +71,8 @@ def subclassed():
 
 
 def text():
-    words = layers.TextVectorization(output_mode="tf_idf")
+    is_recent = keras.version().split(".")[1] >= "16"  # 3.12 cannot load its own file of a tf_idf layer
+    words = layers.TextVectorization(output_mode="tf_idf" if is_recent else "count")
     words.adapt(WORDS)
     return stack(words, shape=(), dtype="string"), WORDS
 

@@ -95,7 +95,7 @@ INPUTS = {
         "shuffle": False,
     },
 }
-STORED = {"layout", "arrays", "files", "census", "call", "variables", "random"}
+STORED = {"models", "layout", "arrays", "files", "census", "call", "variables", "random"}
 OF_A_FIT = {"paths", "rows", "world", "position", "stopped", "last_batch", "length", "step", "rates", "trainable"}
 OF_A_FIT |= {"callbacks", "first_random", "marks", "logs", "epoch_logs"}
 

@@ -31,6 +31,9 @@ from tflaunch.worker.files.board import inside
 
 _PACKAGES = {"keras": "visited_saveables", "tf_keras": "visited_trackables"}  # and the last argument of each one's walk
 _SCALARS = (bool, int, float, str, type(None))
+# Attributes that Keras's loops set on a model as they go.
+_OF_LOOPS = {"_eval_epoch_iterator", "stop_evaluating", "stop_predicting", "stop_training", "_initial_epoch"}
+_OF_LOOPS |= {"train_function", "test_function", "predict_function", "history"}
 _MAX_REASON = 240
 _ON_READ = tf.VariableSynchronization.ON_READ
 
@@ -130,7 +133,11 @@ def _saving(package: str) -> Any:
 def _looks(model: Any) -> list[Any]:
     """Changes when a callback sets an attribute of a layer, such as its rate, `trainable` or its vocabulary."""
     return [
-        [value if isinstance(value, _SCALARS) else id(value) for value in vars(layer).values()]
+        [
+            value if isinstance(value, _SCALARS) else id(value)
+            for key, value in vars(layer).items()
+            if key not in _OF_LOOPS
+        ]
         for layer in model._flatten_layers()
     ]
 
