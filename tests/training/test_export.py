@@ -58,7 +58,7 @@ def snapshot(folder):
 
 @pytest.mark.parametrize(
     "cases",
-    [("plain", "subclassed", "text", "opaque"), thorough(("lora", "bfloat", "changed", "recurrent"))],
+    [("plain", "subclassed", "text", "opaque"), thorough(("lora", "bfloat", "changed", "recurrent", "wired"))],
     ids=["usual", "rare"],
 )
 def test_the_model_of_each_fit_loads_and_predicts_as_it_did(lab, cases):
@@ -71,7 +71,7 @@ def test_the_model_of_each_fit_loads_and_predicts_as_it_did(lab, cases):
         assert tree(lab.project / f"{case}.weights.h5") == tree(lab.project / f"{case}-own.weights.h5")
         said[case] = call(lab, "export", "--fit", number, "-o", f"{case}.keras", code=2 * (case == "opaque"))
     assert f"exported step {4 * len(cases)} of" in call(lab, "export", "-o", "last.weights.h5")
-    assert "only 4 training calls" in call(lab, "export", "--fit", 5, "-o", "none.keras", code=2)
+    assert f"only {len(cases)} training calls" in call(lab, "export", "--fit", 9, "-o", "none.keras", code=2)
     assert snapshot(lab.home) == before
     loaded = lab.python(lab.copy("exported.py"), "load", *cases)
     assert all((f"loaded {case}" in loaded) == (case != "opaque") for case in cases)
@@ -81,6 +81,7 @@ def test_the_model_of_each_fit_loads_and_predicts_as_it_did(lab, cases):
         assert "Load it with" not in said["text"]
 
 
+@pytest.mark.thorough
 def test_a_live_run_and_then_a_failed_one_with_a_damaged_checkpoint(lab):
     options = "--checkpoint-every", "1steps", "--max-restarts", 0, "--env", "LAST=60"
     lab.write("cluster.yaml", json.dumps({"checkpoint": {"dir": "saved", "keep": 2}}))

@@ -72,9 +72,10 @@ def _after_end(paths: RunPaths, config: RunConfig, summary: Summary) -> Fetch:
         summary.state == "succeeded" and not any(FILES_LOST in notice for notice in summary.notices)
     ):
         return Fetch(f"{name} has {summary.state}, and its files came here then. They are in {_places(paths)}.")
+    remedy = f" `tflaunch restart {name}` brings them when it ends." * (summary.state != "succeeded")
     return Fetch(
         f"{name} has {summary.state}, and not all its files may have come. Those that did are in {_places(paths)}. "
-        f"The rest are under {config.remote.workdir} on {chief}. `tflaunch restart {name}` brings them when it ends.",
+        f"The rest are under {config.remote.workdir} on {chief}.{remedy}",
         is_complete=False,
     )
 

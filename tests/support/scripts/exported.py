@@ -29,11 +29,11 @@ class Scale(layers.Layer):
 
 
 class Net(keras.Model):
-    """Its constructor takes none of Keras's own arguments, so `model.save` gives a file that does not load."""
+    """Keras's own config would lack the arguments that it was given, and have others that it does not take."""
 
-    def __init__(self):
+    def __init__(self, sizes, activation="relu"):
         super().__init__()
-        self.blocks, self.last = [layers.Dense(3), Scale()], layers.Dense(1)
+        self.blocks, self.last = [*(layers.Dense(size, activation) for size in sizes), Scale()], layers.Dense(1)
 
     def call(self, x):
         for block in self.blocks:
@@ -41,8 +41,14 @@ class Net(keras.Model):
         return self.last(x)
 
 
+class Wired(keras.Model):
+    def __init__(self, activation="relu"):
+        given = keras.Input((4,))
+        super().__init__(given, layers.Dense(1)(layers.Dense(3, activation)(given)))
+
+
 class Opaque(keras.Model):
-    def __init__(self, thing):
+    def __init__(self, thing=None):
         super().__init__()
         self.last = layers.Dense(1)
 
@@ -67,7 +73,11 @@ def plain():
 
 
 def subclassed():
-    return Net(), X
+    return Net((3, 2), activation="tanh"), X
+
+
+def wired():
+    return Wired("tanh"), X
 
 
 def text():
@@ -116,7 +126,7 @@ def load(case):
         model.load_weights(f"{case}.weights.h5")
         np.testing.assert_allclose(np.asarray(model(x), "float32"), wanted, atol=1e-5)
     if os.path.exists(f"{case}.keras"):
-        loaded = keras.saving.load_model(f"{case}.keras", {"Net": Net, "Scale": Scale}, safe_mode=False)
+        loaded = keras.saving.load_model(f"{case}.keras", {"Net": Net, "Scale": Scale, "Wired": Wired}, safe_mode=False)
         np.testing.assert_allclose(np.asarray(loaded(x), "float32"), wanted, atol=1e-5)
         assert int(loaded.optimizer.iterations) == 4 and loaded.loss == "mse"
         print("loaded", case)

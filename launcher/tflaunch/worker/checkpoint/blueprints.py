@@ -5,7 +5,6 @@ only points at them. The walk, the config and the vocabularies are kept from one
 changes. Only the chief does this, so nothing here may start a collective, and nothing may keep a checkpoint from being made.
 """
 
-import inspect
 import io
 import json
 import sys
@@ -23,6 +22,7 @@ import numpy as np
 import tensorflow as tf
 
 from tflaunch.store.blueprints import CONFIG, METADATA, Blueprint, Group
+from tflaunch.worker.checkpoint.constructors import SCALARS, fit_config, is_of_keras, true_arguments
 from tflaunch.worker.core import strategy
 from tflaunch.worker.core.packing import Packer, Variables
 from tflaunch.worker.core.runtime import per_run, run
@@ -30,7 +30,6 @@ from tflaunch.worker.core.variables import Groups, backing, is_variable
 from tflaunch.worker.files.board import inside
 
 _PACKAGES = {"keras": "visited_saveables", "tf_keras": "visited_trackables"}  # and the last argument of each one's walk
-_SCALARS = (bool, int, float, str, type(None))
 # Attributes that Keras's loops set on a model as they go.
 _OF_LOOPS = {"_eval_epoch_iterator", "stop_evaluating", "stop_predicting", "stop_training", "_initial_epoch"}
 _OF_LOOPS |= {"train_function", "test_function", "predict_function", "history"}
@@ -134,7 +133,7 @@ def _looks(model: Any) -> list[Any]:
     """Changes when a callback sets an attribute of a layer, such as its rate, `trainable` or its vocabulary."""
     return [
         [
-            value if isinstance(value, _SCALARS) else id(value)
+            value if isinstance(value, SCALARS) else id(value)
             for key, value in vars(layer).items()
             if key not in _OF_LOOPS
         ]
@@ -170,24 +169,20 @@ def _draw(model: Any, package: str) -> _Outline:
         raise ValueError("Keras's walk over its layers could not be followed")
     outline = _Outline([(path, one) for path, one in every if hasattr(one, "save_own_variables")])
     try:
-        with _saving(package).ObjectSharingScope():
+        with _saving(package).ObjectSharingScope(), true_arguments(one for _, one in every):
             config = json.loads(json.dumps(_saving(package).serialize_keras_object(model)))
-        own_classes = {type(one).__name__: type(one) for _, one in every if not _is_of_keras(type(one).__module__)}
+        own_classes = {type(one).__name__: type(one) for _, one in every if not is_of_keras(type(one).__module__)}
         for entry in _entries(config):
             outline.has_lambda |= entry["class_name"] == "__lambda__"
-            if "module" in entry and not _is_of_keras(entry["module"]):
+            if "module" in entry and not is_of_keras(entry["module"]):
                 name = entry["config"] if entry["class_name"] == "function" else entry["class_name"]
                 outline.custom = sorted({*outline.custom, str(name)})
                 if name in own_classes:
-                    _fit_to_constructor(own_classes[name], entry["config"])
+                    fit_config(own_classes[name], entry["config"])
         outline.archive = np.frombuffer(_archive(config, package, every), np.uint8)
     except Exception as error:
         outline.obstacle = _reason(error)
     return outline
-
-
-def _is_of_keras(module: Any) -> bool:
-    return str(module).partition(".")[0] in _PACKAGES
 
 
 def _entries(tree: Any) -> Iterator[dict[str, Any]]:
@@ -196,22 +191,6 @@ def _entries(tree: Any) -> Iterator[dict[str, Any]]:
         yield tree
     for part in tree.values() if isinstance(tree, dict) else tree if isinstance(tree, list) else ():
         yield from _entries(part)
-
-
-def _fit_to_constructor(cls: type, config: dict[str, Any]) -> None:
-    """Keras lists `trainable` and `dtype` even for a class that takes neither, and then cannot load its own file."""
-    if not _is_of_keras(getattr(cls, "from_config", cls).__module__) or "layers" in config:
-        return
-    signature = inspect.signature(cls.__init__)  # type: ignore[misc]
-    if not any(one.kind == one.VAR_KEYWORD for one in signature.parameters.values()):
-        dtype = config.get("dtype")
-        is_plain = (dtype["config"].get("name") if isinstance(dtype, dict) else dtype) == "float32"
-        for key in {"name", "trainable", *["dtype"] * is_plain} - signature.parameters.keys():
-            config.pop(key, None)
-    try:
-        signature.bind(None, **config)
-    except TypeError as error:
-        raise ValueError(f"{cls.__name__} cannot be made again from its get_config: {error}") from None
 
 
 def _archive(config: dict[str, Any], package: str, places: list[tuple[str, Any]]) -> bytes:
@@ -231,7 +210,7 @@ def _archive(config: dict[str, Any], package: str, places: list[tuple[str, Any]]
 def _own_values(saveable: Any) -> dict[str, Any]:
     """What it would put in the file. Two of Keras's methods would copy each variable, or read it from all workers."""
     method, store = saveable.save_own_variables, dict[str, Any]()
-    owner = method.__qualname__.partition(".")[0] if _is_of_keras(method.__module__) else None
+    owner = method.__qualname__.partition(".")[0] if is_of_keras(method.__module__) else None
     if owner and owner.endswith("Optimizer"):
         return {str(number): variable for number, variable in enumerate(saveable.variables)}
     if owner == "Layer" and hasattr(saveable, "_trainable_weights"):  # of tf-keras

@@ -5,7 +5,7 @@ from functools import partial
 import keras
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 
-from tflaunch.worker.checkpoint import blueprints
+from tflaunch.worker.checkpoint import blueprints, constructors
 from tflaunch.worker.checks import undoing
 from tflaunch.worker.core.runtime import run
 from tflaunch.worker.identity import weights
@@ -201,6 +201,7 @@ PATCHES: Table = {
         Patch("keras.src.backend:Variable._initialize", weights.note_first_value, why="loaded weights identify a call"),
         _once(f"{_SAVING}:save_model,save_weights_only", partial(writers.save, False)),
         Patch(f"{_SAVING}:_save_state", blueprints.note_visit, why="`export` must know where a layer is in the file"),
+        Patch("keras:Model.__new__", constructors.note_arguments, why="Keras forgets them, and `export` needs them"),
         _once(f"{_H5}:save_model_to_hdf5", partial(writers.save, False)),
         _once("keras:Model.export", partial(writers.save, True)),
         _once("tensorflow:saved_model.save", writers.save_saved_model),
