@@ -24,6 +24,10 @@ class RunFailed(Exception):
         self.exit_code = exit_code
 
 
+class Unanswered(OSError):
+    """A live run cannot do what a command has asked, for now. Exit code 1."""
+
+
 @contextmanager
 def cannot(action: str, remedy: str = "") -> Iterator[None]:
     """Turn an OSError into "cannot ACTION: the system's reason. REMEDY"."""

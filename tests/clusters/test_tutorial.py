@@ -29,7 +29,9 @@ def steps(page):
 def source_of(kind, folder):
     if kind == "git":
         return f"git+file://{ROOT}"
-    subprocess.run([sys.executable, "-m", "build", "--wheel", "--outdir", folder, ROOT], check=True, capture_output=True)
+    subprocess.run(
+        [sys.executable, "-m", "build", "--wheel", "--outdir", folder, ROOT], check=True, capture_output=True
+    )
     return str(next(folder.glob("*.whl")))
 
 
@@ -52,9 +54,11 @@ def wait_for_training(lab, restarts):
 
     def is_training():
         status = lab.status("long")
-        return (status["state"], status["restarts"]) == ("running", restarts) and status["step"] > (
-            status["resumed_from"] or (1e9 if restarts else 0)
-        ) and status["checkpoint_step"]
+        return (
+            (status["state"], status["restarts"]) == ("running", restarts)
+            and status["step"] > (status["resumed_from"] or (1e9 if restarts else 0))
+            and status["checkpoint_step"]
+        )
 
     until(is_training)
 

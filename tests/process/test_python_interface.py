@@ -50,6 +50,7 @@ def test_a_live_run_is_scaled_stopped_and_continued(light):
     until(lambda: run.status().state == "running")
     with pytest.raises(TimeoutError, match="goes on"):
         run.wait(0.1)
+    assert "in hold" in until(lambda: "in hold" in (said := run.stacks()) and said) and run.fetch().files == []
     assert len(run.scale(2).workers) == 2 == len(light.status("held")["workers"])
     assert run.down().state == "stopped" and run.status() == light.status("held")
     with pytest.raises(tflaunch.RunFailed, match="held stopped"):

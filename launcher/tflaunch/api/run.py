@@ -7,7 +7,7 @@ import pickle
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tflaunch import text
 from tflaunch.errors import RunFailed
@@ -15,6 +15,10 @@ from tflaunch.runs import following
 from tflaunch.store import arguments, runs
 from tflaunch.store.summary import EXIT_CODES
 from tflaunch.wire import targets
+
+if TYPE_CHECKING:
+    from tflaunch.runs.exporting import Exported
+    from tflaunch.runs.fetching import Fetch
 
 
 class Status(dict[str, Any]):
@@ -140,6 +144,24 @@ class Run:
         logs.copy(self.paths, rank, attempt, copier, follow=False)
         return out.getvalue().decode(errors="replace")
 
+    def stacks(self) -> str:
+        """Where each worker of a live run is in its Python code, as `tflaunch stacks` prints it."""
+        from tflaunch.runs.stacks import describe
+
+        return describe(self.paths)[0]
+
+    def fetch(self) -> Fetch:
+        """Bring the files that a remote chief has written so far to `dir`."""
+        from tflaunch.runs.fetching import fetch
+
+        return fetch(self.paths)
+
+    def export(self, path: str | Path, *, fit: int | None = None, model: str | None = None) -> Exported:
+        """Write the model of the newest checkpoint, to a name that ends in `.keras` or `.weights.h5`."""
+        from tflaunch.runs.exporting import export
+
+        return export(self.paths, Path(path).expanduser(), call=fit, model=model)
+
     def down(self, *, now: bool = False) -> Status:
         """Checkpoint, unless `now` is set, and stop. It returns once no process is left."""
         following.stop(self.paths, force=now)
@@ -159,7 +181,7 @@ class Run:
         return self
 
     def scale(self, workers: int) -> Status:
-        """Change a live run's size without losing a step. It raises a `RunFailed` if the run does not get there."""
+        """Change a live run's size without losing a step. A `RunFailed` says why it has not got there."""
         from tflaunch.api import keywords
         from tflaunch.runs import scaling
 

@@ -5,10 +5,11 @@ from typing import Annotated
 import typer
 
 from tflaunch import text
+from tflaunch.api.run import Run
 from tflaunch.cli import options
 from tflaunch.config.values import MAX_WORKERS
+from tflaunch.errors import RunFailed
 from tflaunch.store import runs
-from tflaunch.store.summary import EXIT_CODES
 
 
 def attach(name: options.Name = None) -> None:
@@ -21,26 +22,19 @@ def attach(name: options.Name = None) -> None:
 
 def wait(name: options.Name = None) -> None:
     """Block until the run ends, and exit as `up` would."""
-    from tflaunch.runs import following
-
-    summary = following.wait(runs.find(name))
-    if summary.state == "failed" and summary.failures:
-        text.say(summary.failures[-1].message)
-    text.say(f"{summary.name} {following.outcome(summary)}")
-    raise typer.Exit(EXIT_CODES[summary.state])
+    status = Run(name).wait(quiet=True)
+    if status.state == "failed" and status.failures:
+        text.say(status.failures[-1]["message"])
+    text.say(status.outcome)
+    raise typer.Exit(status.exit_code or 0)
 
 
 def down(
     name: options.Name = None,
-    now: Annotated[bool, typer.Option("--now", help="Do not wait for a checkpoint.")] = False,
+    now: Annotated[bool, typer.Option("--now", help="Do not wait for a checkpoint. The logs get each stack.")] = False,
 ) -> None:
     """Checkpoint, stop, and leave no process on any host."""
-    from tflaunch.runs import following
-
-    paths = runs.find(name)
-    following.stop(paths, force=now)
-    summary = following.wait(paths)
-    text.say(f"{summary.name} {following.outcome(summary)}")
+    text.say(Run(name).down(now=now).outcome)
 
 
 def scale(
@@ -48,8 +42,9 @@ def scale(
     workers: Annotated[int, typer.Option("-n", "--workers", min=1, max=MAX_WORKERS, help="The new worker count.")],
 ) -> None:
     """Change a live run's size without losing a step."""
-    from tflaunch.runs import scaling
-
-    code, outcome = scaling.scale(runs.find(name), workers)
-    text.say(f"{name} {outcome}")
-    raise typer.Exit(code)
+    try:
+        status = Run(name).scale(workers)
+    except RunFailed as failure:
+        text.say(str(failure))
+        raise typer.Exit(failure.exit_code) from None
+    text.say(f"{name} now has {text.plural(workers, 'worker')}" if status.exit_code is None else status.outcome)

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from tflaunch import text
+from tflaunch.api.run import Run
 from tflaunch.cli import options
 from tflaunch.errors import UsageError
 from tflaunch.store import arguments, runs
@@ -16,13 +17,13 @@ def status(name: options.Name = None, as_json: options.Json = False) -> None:
     """Show one run."""
     from tflaunch.runs.following import summarize
 
-    summary = summarize(runs.find(name))
+    run = Run(name)
     if as_json:
-        print(json.dumps(arguments.public(summary), indent=2))
+        print(json.dumps(run.status(), indent=2))
     else:
         from tflaunch.ui.tables import print_status
 
-        print_status(summary)
+        print_status(summarize(run.paths))
 
 
 def ls(as_json: options.Json = False) -> None:

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from tflaunch.api.run import Run
 from tflaunch.cli import options, tuning
 from tflaunch.runs.flags import Flags, Workers
 from tflaunch.store import runs
@@ -56,7 +57,6 @@ def restart(
     detach: options.Detach = False,
 ) -> None:
     """Continue a run from its last checkpoint, with the script as it is now. ARGS replace the script's arguments."""
-    from tflaunch.api.run import Run
     from tflaunch.cli.watching import Viewer
     from tflaunch.runs import following
 

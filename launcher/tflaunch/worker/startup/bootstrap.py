@@ -3,9 +3,7 @@
 Scripts set variables and devices on their first lines, so nothing here may import TensorFlow before they do.
 """
 
-import faulthandler
 import os
-import signal
 import sys
 from pathlib import Path
 from typing import NoReturn
@@ -13,6 +11,7 @@ from typing import NoReturn
 from tflaunch.wire.reports import ImportEnv
 from tflaunch.wire.settings import SETTINGS_VARIABLE, WorkerSettings
 from tflaunch.worker.checkpoint import void_files
+from tflaunch.worker.core import stacks
 from tflaunch.worker.core.environment import GRAPH_CACHE_VARIABLE
 from tflaunch.worker.core.frames import PACKAGE
 from tflaunch.worker.core.progress import Progress
@@ -46,7 +45,7 @@ def start(agent_fd: int, argv: list[str], preload: warm.Preload | None) -> None:
     progress = Progress()
     reporter = Reporter(agent_fd, rank, progress, [env.get(key, "") for key in settings.secret_keys])
     begin(Run(rank, world, attempt, settings, Path.cwd(), env, progress, reporter))
-    _dump_stacks_on_request()
+    stacks.serve()
     reporter.start()
     void_files.take_back()
     history().begin()
@@ -68,12 +67,3 @@ def _check_preload(preload: warm.Preload, agent_fd: int, argv: list[str]) -> Non
         start_cold(agent_fd, argv, run.launch_env, str(run.project))
     board().is_needed = bool(board().peers)
     os.environ.update({**preload.added, **os.environ})
-
-
-def _dump_stacks_on_request() -> None:
-    """Write all stacks on SIGUSR2. faulthandler needs no GIL, so it works whatever the worker is stuck in."""
-    faulthandler.enable()
-    stack = run.paths.worker_stack(run.attempt, run.rank)
-    pending = stack.with_suffix(".new")
-    faulthandler.register(signal.SIGUSR2, os.open(pending, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
-    pending.rename(stack)
