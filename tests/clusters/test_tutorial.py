@@ -6,7 +6,6 @@ import shutil
 import site
 import subprocess
 import sys
-from importlib.metadata import version
 
 import pytest
 
@@ -89,7 +88,7 @@ def test_the_tutorial(lab, request, tmp_path, kind, is_whole):
         print(f"$ {command}\n{output}", end="")
         if "SOURCE" in command and not is_whole:
             (next(lab.project.glob(".venv/lib/*/site-packages")) / "borrowed.pth").write_text(site.getsitepackages()[0])
-        if version("keras") == "3.16.0":
+        if losses(shown):
             assert losses(output) == pytest.approx(losses(shown), abs=2e-4)
         trained += [losses(output)] * command.endswith("train.py") * bool(losses(output))
         for line in (line for line in shown.splitlines() if line.startswith("tflaunch: ") and "~" not in line):
