@@ -80,6 +80,25 @@ def test_tensorflow_is_not_loaded_ahead_of_an_install(lab, line, is_loaded):
     )
 
 
+def test_a_notebook_from_elsewhere_works_in_its_folder_under_any_locale(light):
+    notebook(light, "print('é')\n!echo done > mark", name="books/a b.ipynb")
+    (light.project / "other").mkdir()
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    light.run("up", "../books/a b.ipynb", cwd=light.project / "other", env=ascii_only)
+    assert (light.folder() / "logs/attempt-0/rank-0.log").read_text() == "é\n"
+    assert (light.project / "books/mark").exists()
+
+
+def test_a_sweep_minds_a_notebooks_code_and_not_its_prose(light):
+    book = notebook(light, "!echo $LR > mark")
+    command = ("sweep", "--name", "s", "--parallel", 2, "--env-grid", "LR=1,2", book)
+    light.run(*command)
+    assert [(light.home / f"runs/s.{n}/outputs/mark").read_text() for n in (1, 2)] == ["1\n", "2\n"]
+    light.write(book, (light.project / book).read_text().replace("# Title", "# Another"))
+    light.run(*command)
+    assert book in light.run(*command[:-1], notebook(light, "x = 1"), code=2)
+
+
 def test_a_worker_knows_that_another_has_passed_its_cell(light):
     alone = "import os, time\nif os.environ['TFLAUNCH_RANK'] == '0':\n    open('mine', 'w').close()"
     later = "while not os.listdir('.').count('mine'):\n    time.sleep(0.01)"

@@ -38,7 +38,9 @@ def execute(main: ModuleType, path: str) -> None:
         cells = notebooks.code_cells(sources.read_pinned(path))
     except ValueError as error:
         run.refuse(f"cannot run {os.path.basename(path)}: {error}")
-    os.chdir(os.path.dirname(path))  # as Jupyter does
+    # As in Jupyter:
+    os.chdir(os.path.dirname(path))
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     with inside.set(True):
         (home := run.scratch / f"ipython-{run.rank}").mkdir(exist_ok=True)
         config = Config({"HistoryManager": {"enabled": False}, "InteractiveShell": {"colors": "nocolor"}})
