@@ -197,7 +197,9 @@ def test_a_script_error_fails_the_job_once_and_restart_continues(lab, namespace,
 
     lab.write("broken.py", "import os\nprint('mended', os.environ['TFLAUNCH_RUN_DIR'])")
     lab.run("restart", "--workers", 1)
-    lab.run("restart", "--fresh")
+    lab.run("restart", "--fresh", "--", "--epochs", 9)
+    words = namespace.list("jobs")[0]["spec"]["template"]["spec"]["containers"][0]["args"]
+    assert "--new-args" in words and words[-3:] == ["broken.py", "--epochs", "9"]
     assert [(event["attempt"], len(event["hosts"])) for event in lab.events("attempt")] == [(0, 2), (1, 1), (2, 1)]
     assert "mended" in log(lab, 1, 0) and "-fresh-1/" in log(lab, 2, 0) and len(namespace.objects()) == 4
 

@@ -8,6 +8,7 @@ import pytest
 
 from lab import ROOT, TFLAUNCH, largest_gap, need, until, weights
 from slurm_cluster import Slurm, available
+from ways_in import notebook
 
 pytestmark = pytest.mark.xdist_group("slurm")
 
@@ -256,3 +257,13 @@ def test_stacks_reach_the_nodes_and_rm_spares_a_queued_job(slurm, light):
     assert "live or queued" in light.run("rm", "job", code=2)
     (light.folder() / "events.jsonl").unlink()
     assert "live or queued" in light.run("rm", "job", code=2)
+
+
+@pytest.mark.thorough
+def test_a_notebook_and_a_function_run_as_jobs(slurm, lab):
+    lab.env["TFLAUNCH_COLD_START"] = "1"
+    lab.run("up", notebook(lab, "!echo $SLURMD_NODENAME >> marks", "import sys; print('got', sys.argv[1:])"))
+    assert (lab.project / "marks").read_text().count("\n") == 1  # both nodes are this one machine
+    assert "got ['again']" in lab.run("restart", "--", "again")
+    size = "lambda: os.environ['TFLAUNCH_WORLD_SIZE']"
+    assert "size 2" in lab.python("-c", f"import os, tflaunch; print('size', tflaunch.launch({size}).result())")

@@ -1,6 +1,7 @@
 """`-m`, and other arguments at a restart."""
 
 import json
+import re
 
 import pytest
 
@@ -75,6 +76,16 @@ def test_a_sweep_runs_a_module_and_notices_an_edit(package):
 def test_worker_runs_a_module(package):
     config = json.dumps({"cluster": {"worker": ["127.0.0.1:23999"]}, "task": {"type": "worker", "index": 0}})
     assert facts(package.run("worker", "-m", "pkg.train", "--x", env={"TF_CONFIG": config}))[0][4][1:] == ["--x"]
+
+
+@pytest.mark.thorough
+def test_a_worker_takes_up_the_checkpoints_of_other_arguments_only_when_told(lab):
+    source = "import sys, tflaunch\nprint('from', done := tflaunch.track(seen=[]))\n"
+    source += "for step in range(done, int(sys.argv[1])):\n    tflaunch.progress()"
+    command = ("--checkpoint-every", "1steps", lab.write("count.py", source))
+    lab.run("worker", *command, 3)
+    assert "other arguments" in lab.run("worker", *command, 5, code=2)
+    assert re.search("from [1-3]", lab.run("worker", "--new-args", *command, 5))
 
 
 def test_a_pod_is_given_the_module(package):

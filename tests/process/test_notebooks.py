@@ -99,6 +99,18 @@ def test_a_sweep_minds_a_notebooks_code_and_not_its_prose(light):
     assert book in light.run(*command[:-1], notebook(light, "x = 1"), code=2)
 
 
+def test_a_search_runs_a_command_once_and_takes_new_arguments(light):
+    study = """
+    import sys, optuna
+    study = optuna.create_study(storage=sys.argv[1] or None)
+    study.optimize(lambda trial: trial.suggest_float("x", 0, 1), n_trials=4)
+    """
+    assert "in memory" in light.run("tune", "-n", 2, notebook(light, "!echo ran >> marks", study), "", code=1)
+    light.run("restart", "book-1", "--", "sqlite:///study.db")
+    assert (light.project / "marks").read_text() == "ran\n" * 2
+    assert light.status("book-1")["args"] == ["sqlite:///study.db"]
+
+
 def test_a_worker_knows_that_another_has_passed_its_cell(light):
     alone = "import os, time\nif os.environ['TFLAUNCH_RANK'] == '0':\n    open('mine', 'w').close()"
     later = "while not os.listdir('.').count('mine'):\n    time.sleep(0.01)"

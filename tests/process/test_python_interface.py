@@ -2,8 +2,10 @@
 
 import dataclasses
 import functools
+import multiprocessing
 import os
 import re
+import sys
 import threading
 import time
 from pathlib import Path
@@ -20,6 +22,7 @@ from tflaunch.runs.flags import Flags
 @pytest.fixture(autouse=True)
 def inside(light, monkeypatch):
     monkeypatch.chdir(light.project)
+    monkeypatch.delitem(sys.modules, "keras", raising=False)  # or the workers would load it, as an earlier test has
     for key in ("TFLAUNCH_HOME", "TFLAUNCH_COLD_START"):
         monkeypatch.setenv(key, light.env[key])
 
@@ -88,6 +91,14 @@ def test_a_function_of_the_projects_own_module_is_imported_from_there(light):
     driver += "box, mine = tflaunch.launch(lambda: (models.build(), Mine())).result()\n"
     driver += "assert (type(box), type(mine)) == (models.Box, Mine)"
     light.python("-c", driver)
+
+
+def test_a_function_can_spawn_processes():
+    def spawn():
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            return pool.apply_async(abs, [-3]).get(60)
+
+    assert tflaunch.launch(spawn, max_restarts=0).result() == 3
 
 
 def test_a_worker_cannot_launch(light):

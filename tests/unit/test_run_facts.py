@@ -116,7 +116,7 @@ def test_attempts_without_steps_and_passing_messages(lab):
 
 def test_the_step_time_leaves_out_all_preparing(monkeypatch):
     now, progress = 1.0, Progress()
-    monkeypatch.setattr("tflaunch.worker.core.progress.time", type("Time", (), {"monotonic": lambda: now}))
+    monkeypatch.setattr("tflaunch.worker.core.clock.time", type("Time", (), {"monotonic": lambda: now}))
     for _ in range(2):  # a step that traces, and one that traces again
         with progress.doing("prepare"):
             now += 50

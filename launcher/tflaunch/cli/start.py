@@ -83,6 +83,9 @@ def worker(
         list[str] | None, typer.Option(metavar="KEY", help="Mask this variable's value in messages. Repeatable.")
     ] = None,
     events: Annotated[bool, typer.Option("--events", help="Also print the journal's events, for a program.")] = False,
+    new_args: Annotated[
+        bool, typer.Option("--new-args", help="Go on from the checkpoints, though the script's arguments have changed.")
+    ] = False,
     flags: Flags,
 ) -> None:
     """Be one worker under a TF_CONFIG that another system made."""
@@ -93,4 +96,5 @@ def worker(
     group = parse(os.environ.get("TF_CONFIG"), rank)
     spec = find_spec(flags.cluster)
     config, environment = resolve(replace(flags, name=name, env=secret_env), local=True, spec=spec)
+    config.has_new_args = new_args
     raise typer.Exit(work(config, environment, group, seed=given_seed(flags, spec), events=events))

@@ -29,7 +29,7 @@ def tune(
 
 
 def resume(paths: RunPaths, args: list[str] | None, searchers: int | None, *, fresh: bool, detach: bool) -> NoReturn:
-    from tflaunch.runs import following, restarting, settings
+    from tflaunch.runs import following, settings
     from tflaunch.tune import planning
 
     name = paths.root.name
@@ -42,8 +42,7 @@ def resume(paths: RunPaths, args: list[str] | None, searchers: int | None, *, fr
     if args is not None and not following.summarize(paths).ended:
         raise UsageError(f"{name} is still running with its arguments. Stop it first, with `tflaunch down {name}`.")
     settings.for_restart(paths, None)
-    config, env = planning.kept(paths, searchers)
-    _watch(restarting.with_args(config, args), env, paths)
+    _watch(*planning.kept(paths, searchers, args), paths)
 
 
 def _watch(config: RunConfig, env: dict[str, str], paths: RunPaths | None) -> NoReturn:

@@ -76,6 +76,7 @@ class RunConfig:
     in_allocation: bool = False  # the hosts are the nodes of the Slurm job in which the supervisor runs
     external: bool = False  # each worker is a `tflaunch worker` that another system has started
     own_folder: bool = False  # whether it works in a `Workspace`, and not in the project
+    has_new_args: bool = False  # whether the user wants checkpoints taken up that other arguments have made
     search: Search | None = None
     remote: Remote = field(default_factory=Remote)
     training: Training = field(default_factory=Training)

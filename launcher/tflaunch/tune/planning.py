@@ -6,11 +6,12 @@ from dataclasses import replace
 from tflaunch.config import values
 from tflaunch.config.model import Spec
 from tflaunch.config.run import FORMAT, RunConfig
-from tflaunch.errors import UsageError
+from tflaunch.errors import UsageError, cannot
 from tflaunch.runs import recipes
 from tflaunch.runs.flags import Flags
 from tflaunch.runs.settings import find_spec, resolve
 from tflaunch.store import runs, stored
+from tflaunch.store.files import write_atomically
 from tflaunch.store.paths import RunPaths
 from tflaunch.wire.settings import SEARCH_SECRET_VARIABLE, Search
 
@@ -43,7 +44,12 @@ def request(flags: Flags) -> tuple[RunConfig, dict[str, str]]:
     return config, {**env, SEARCH_SECRET_VARIABLE: secrets.token_hex(32)}
 
 
-def kept(paths: RunPaths, workers: int | None) -> tuple[RunConfig, dict[str, str]]:
+def kept(paths: RunPaths, workers: int | None, args: list[str] | None = None) -> tuple[RunConfig, dict[str, str]]:
+    """New `args` are stored, and hold for later restarts too."""
     config = stored.load(paths.search, RunConfig, "Start a new search with `tflaunch tune`", FORMAT)
+    if args is not None:
+        config.args = args
+        with cannot(f"write in {paths.root}"):
+            write_atomically(paths.search, config.to_json())
     config = recipes.renewed(config)
     return replace(config, name=paths.root.name, workers=workers or config.workers), stored.env(paths)

@@ -70,9 +70,9 @@ class Runner:
             assert host
             paths = starting.start(self._chiefs_config([host]), self._env)
             self._claim(paths)
+            with cannot(f"write in {paths.root}"):
+                write_atomically(paths.search, self._base.to_json())
         assert paths
-        with cannot(f"write in {paths.root}"):
-            write_atomically(paths.search, self._base.to_json())
         self.paths, self._summary = paths, following.summarize(paths)
         job = Job(paths, self._restart_chief, takes_seat=False)
         if is_new or not self._summary.ended:

@@ -17,6 +17,7 @@ from tflaunch.text import duration, plural
 from tflaunch.ui import describe
 from tflaunch.ui.layout import columns, fields
 from tflaunch.ui.printer import Printer
+from tflaunch.wire import targets
 
 MAX_METRICS = 6
 
@@ -95,7 +96,7 @@ def print_plan(plan: SweepPlan, *, as_json: bool) -> None:
     if as_json:
         Printer().write(exports.as_json(outcome))
         return
-    commands = (shlex.join([sweep.script, *plan.config(row.point).args]) for row in outcome.rows)
+    commands = (shlex.join([*targets.words(sweep.script), *plan.config(row.point).args]) for row in outcome.rows)
     rows = [[*_first_cells(row), next(commands), "; ".join(row.warnings)] for row in outcome.rows]
     header = ["run", *(axis.name for axis in sweep.axes), "state", "command", ""]
     lines = [f"{sweep.name}: {plural(len(rows), 'point')}. Nothing is started.", *filter(None, [plan.note])]

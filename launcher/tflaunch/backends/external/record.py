@@ -83,6 +83,8 @@ def claim(folder: Path, config: RunConfig, seed: int | None) -> GroupRecord:
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         old, saved = _read(folder), checkpoints.scan(folder)
+        if old and config.has_new_args:
+            old.arguments, old.finished_script = record.arguments, None
         if saved:
             _require_same(folder, old, record, config, seed)
         if old and (saved or (old.arguments == record.arguments and seed in (None, old.seed))):

@@ -196,6 +196,7 @@ def _options(config: RunConfig, env: dict[str, str]) -> list[str]:
     switches = {
         "events": True,
         "raw": config.raw,
+        "new-args": config.has_new_args,
         "no-guard": not training.guard,
         "no-gradient-check": not training.gradient_check,
         "local-batchnorm": not training.sync_batchnorm,

@@ -30,7 +30,7 @@ _counts = per_run(Counter[str])
 
 
 def system(command: str) -> int:
-    return once_per_host(command, lambda: _run(command, None), is_needed_again=leaves_a_process(command))
+    return once_per_host(command, lambda: _run(command, None), 0, is_needed_again=leaves_a_process(command))
 
 
 def output_of(command: str) -> str:
@@ -42,7 +42,7 @@ def output_of(command: str) -> str:
             output.seek(0)
             return output.read().decode(errors="replace")
 
-    return once_per_host(command, perform, is_needed_again=True)
+    return once_per_host(command, perform, "", is_needed_again=True)
 
 
 def leaves_a_process(command: str) -> bool:
@@ -50,10 +50,13 @@ def leaves_a_process(command: str) -> bool:
     return bool(re.search(r"(?<![&>|])&(\s|$)", command))
 
 
-def once_per_host(command: str, perform: Callable[[], T], *, is_needed_again: bool) -> T:
-    """What `perform` gives on this host. Unless it `is_needed_again` in each attempt, that must be JSON."""
+def once_per_host(command: str, perform: Callable[[], T], usual: T, *, is_needed_again: bool) -> T:
+    """What `perform` gives on this host. Unless it `is_needed_again` in each attempt, that must be JSON.
+
+    A searcher leaves out what its chief has run in the same folder, and gets `usual`.
+    """
     host, folder = socket.gethostname(), os.getcwd()
-    change = lockstep.Change("update", [folder], host)
+    change = lockstep.Change("update" if is_needed_again else "create", [folder], host)
     digest = hashlib.sha256(ascii((host, folder, change.site, command)).encode()).hexdigest()
     _counts()[digest] += 1
     key = f"{digest} {_counts()[digest]}"
@@ -67,7 +70,7 @@ def once_per_host(command: str, perform: Callable[[], T], *, is_needed_again: bo
         return outcome
 
     try:
-        return lockstep.once(change, perform_unless_done)
+        return lockstep.once(change, perform_unless_done, usual=usual)
     finally:
         importlib.invalidate_caches()  # it may have installed a package
 

@@ -125,7 +125,9 @@ class Shell(InteractiveShell):
             }
 
         is_needed_again = "--" in line or commands.leaves_a_process(cell)
-        self.user_ns.update(commands.once_per_host(f"{line}\n{cell}", perform, is_needed_again=is_needed_again))
+        self.user_ns.update(
+            commands.once_per_host(f"{line}\n{cell}", perform, dict[str, str](), is_needed_again=is_needed_again)
+        )
 
     def system(self, cmd: str) -> None:
         self.user_ns["_exit_code"] = commands.system(self.var_expand(cmd, depth=1))

@@ -8,7 +8,7 @@ import runpy
 import sys
 import threading
 import types
-from importlib.machinery import SourceFileLoader
+from importlib.machinery import ModuleSpec, SourceFileLoader
 
 from tflaunch.wire import targets
 from tflaunch.worker.core import sources
@@ -62,12 +62,19 @@ def _run_notebook(main: types.ModuleType, target: str) -> None:
     except ModuleNotFoundError as error:
         fix = "Install ipython and nbformat there. On SSH hosts, `setup: auto` in the spec does that"
         run.refuse(f"a notebook needs IPython and nbformat, and {sys.executable} has no {error.name}. {fix}")
+    _name_without_file(main)
     notebook.execute(main, os.path.abspath(target))
 
 
 def _run_function(main: types.ModuleType, target: str) -> None:
     vars(main)["__file__"] = os.path.abspath(target)  # by which checkpoints know its classes for the user's own
+    _name_without_file(main)
     function.execute(main)
+
+
+def _name_without_file(main: types.ModuleType) -> None:
+    """Or a child that multiprocessing spawns would run `__file__` as a script."""
+    main.__spec__ = ModuleSpec("__main__", None)
 
 
 _RUNNERS = {"script": _run_script, "module": _run_module, "notebook": _run_notebook, "function": _run_function}
