@@ -230,3 +230,15 @@ def test_time_at_the_prompt_is_no_part_of_a_step(light):
     terminal.finish()
     status = light.status()
     assert status["training_time"] < 3 and status["workers"][0]["step_time"] < 3
+
+
+@pytest.mark.thorough
+def test_a_prompt_in_the_middle_of_a_real_fit(lab):
+    source = """
+    stop = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: batch == 1 and breakpoint())
+    net().fit(X, Y, batch_size=16, verbose=0, callbacks=[stop])
+    """
+    terminal = Terminal(lab, "up", "-n", 1, "--hang-timeout", "2s", lab.script(source))
+    terminal.answer("import time; time.sleep(4)", "c")
+    terminal.finish()
+    assert_one_attempt(lab, "succeeded")
