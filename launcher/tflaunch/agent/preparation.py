@@ -146,7 +146,7 @@ class HostSetup:
             self._send({"type": "need", "names": copy.needed(keep_changes=self.config.get("is_search", False))})
             while not self.has_files:
                 yield
-            copy.pin_sources(self.paths, self.config["launch"])
+            copy.pin_sources(self.paths, self.config["launch"], self.argv[0])
             if recipe := Recipe.decode(self.config["setup"]):
                 yield from self._use_environment(copy, recipe)
             elif (command := self.config["setup"]) and copy.needs_setup(command):

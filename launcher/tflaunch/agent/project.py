@@ -68,9 +68,10 @@ class ProjectCopy:
         if transfer.receive(self.root, chunk):
             self._index[chunk["name"]] = [self._files[chunk["name"]], self._stamp(chunk["name"]) or []]
 
-    def pin_sources(self, paths: RunPaths, launch: int) -> None:
+    def pin_sources(self, paths: RunPaths, launch: int, target: str) -> None:
         """A later run of the project may replace them before this one's workers have read them."""
-        for name in (name for name in self._files if name.endswith((".py", ".ipynb"))):
+        notebook = os.path.relpath(self.folder / target, self.root) if targets.kind(target) == "notebook" else None
+        for name in (name for name in self._files if name.endswith(".py") or name == notebook):
             if not (pinned := paths.pinned_source(launch, os.path.realpath(self.root / name))).exists():
                 pinned.parent.mkdir(exist_ok=True)
                 write_atomically(pinned, (self.root / name).read_bytes())

@@ -13,7 +13,7 @@ from tflaunch import text
 from tflaunch.errors import RunFailed
 from tflaunch.runs import following
 from tflaunch.store import arguments, runs
-from tflaunch.store.summary import EXIT_CODES
+from tflaunch.store.summary import EXIT_CODES, Summary
 from tflaunch.wire import targets
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class Status(dict[str, Any]):
 
     @property
     def outcome(self) -> str:
-        return f"{self.name} {self.state} at step {self.step:,}" + f": {self.message}" * bool(self.message)
+        return f"{self.name} {following.outcome(Summary(state=self.state, step=self.step, message=self.message))}"
 
     def _repr_pretty_(self, printer: Any, _: bool) -> None:
         """For a notebook's cell that ends in `run.wait()`."""
@@ -99,11 +99,8 @@ class Run:
 
         if self._has_shown and following.summarize(self.paths).ended:
             return
-        follower, from_start, self._has_shown = (
-            following.RunFollower(self.paths, cached=False),
-            not self._has_shown,
-            True,
-        )
+        follower, from_start = following.RunFollower(self.paths, cached=False), not self._has_shown
+        self._has_shown = True
         try:
             watch(self.dir, follower.poll, from_start=from_start, detached=is_late)
         except KeyboardInterrupt:
@@ -119,12 +116,8 @@ class Run:
         status = self.wait(timeout, quiet=quiet)
         if status.state != "succeeded":
             last = status.failures[-1] if status.state == "failed" and status.failures else {}
-            said = [status.outcome, last.get("message", ""), last.get("detail", "")]
-            raise RunFailed(
-                text.printable(
-                    "\n".join(part for n, part in enumerate(said) if part and (not n or part not in said[0]))
-                )
-            )
+            more = [part for key in ("message", "detail") if (part := last.get(key, "")) not in status.outcome]
+            raise RunFailed(text.printable("\n".join([status.outcome, *more])))
         if targets.kind(status.script) != "function":
             return None
         if not self.paths.result.exists():

@@ -35,11 +35,11 @@ def resume(paths: RunPaths, args: list[str] | None, searchers: int | None, *, fr
     name = paths.root.name
     if detach:
         raise UsageError(f"{name} is a search, which needs this command to stay. Leave out --detach.")
-    if fresh or following.summarize(paths).state == "succeeded":
+    if fresh or (summary := following.summarize(paths)).state == "succeeded":
         raise UsageError(
             f"{name} is a search, and only one that is unfinished goes on. Start anew with `tflaunch tune`."
         )
-    if args is not None and not following.summarize(paths).ended:
+    if args is not None and not summary.ended:
         raise UsageError(f"{name} is still running with its arguments. Stop it first, with `tflaunch down {name}`.")
     settings.for_restart(paths, None)
     _watch(*planning.kept(paths, searchers, args), paths)

@@ -7,9 +7,7 @@ It resumes from a copy of the checkpoint, and `worker.checkpoint.conversion` end
 import json
 import os
 import shutil
-import signal
 import sys
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -33,15 +31,10 @@ def convert(paths: RunPaths, config: RunConfig, checkpoint: Path, old: Opened, s
     if not os.path.isdir(config.project):
         raise UsageError(f"{problem}. Only the script can give one, and its folder {config.project} is gone.")
     trial = _prepare(paths, config, checkpoint, position, old, scratch)
-    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # a closed terminal must not leave links behind
-        with suppress(ValueError):
-            signal.signal(signal.SIGHUP, signal.default_int_handler)
-    try:
+    leftovers.heed_hangup()
+    with leftovers.cleared_after(trial):
         starting.restart(trial, stored.config(trial), fresh=False)
         summary = following.wait_or_stop(trial)
-    finally:
-        runs.wait_for_processes(trial)
-        leftovers.clear(trial)
     if not (result := trial.internal / CONVERTED / position.name).exists():
         said = [*summary.notices, *(failure.message for failure in summary.failures)]
         cause = said[-1] if said else "it did not come to the same training call"

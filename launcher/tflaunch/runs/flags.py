@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
-from tflaunch.config.values import MAX_WORKERS, check_path
+from tflaunch.config.values import MAX_SEED, MAX_WORKERS, check_path
 
 
 def path(given: str | Path) -> Path:
@@ -77,7 +77,7 @@ class Flags:
     ] = None
     checkpoint_keep: Annotated[int | None, Option(min=1, help="How many checkpoints to keep.")] = None
     seed: Annotated[
-        int | None, Option(min=0, max=2**32 - 1, help="The run's seed. Default: drawn once and recorded.")
+        int | None, Option(min=0, max=MAX_SEED, help="The run's seed. Default: drawn once and recorded.")
     ] = None
     env: Annotated[
         list[str] | None,

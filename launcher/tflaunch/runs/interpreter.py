@@ -19,14 +19,14 @@ def succeeds(python: str, code: str, *args: str) -> bool:
         return False
 
 
-def choose(given: str | None) -> str:
+def choose(given: str | None, source: str = "--python") -> str:
     """Links are not resolved: a virtualenv is recognised by where its `python` lies."""
     if given is not None:
         if not (found := shutil.which(os.path.expanduser(given))):
             advice = "Give the path of an interpreter, such as .venv/bin/python."
-            raise UsageError(f"--python: there is no program {given}. {advice}")
+            raise UsageError(f"{source}: there is no program {given}. {advice}")
         if not succeeds(found, _IS_RECENT):
-            raise UsageError(f"--python: {given} is not Python 3.10 or later.")
+            raise UsageError(f"{source}: {given} is not Python 3.10 or later.")
         return os.path.abspath(found)
     for variable in ("VIRTUAL_ENV", "CONDA_PREFIX"):
         if prefix := os.environ.get(variable):

@@ -2,11 +2,30 @@
 
 import os
 import shutil
-from contextlib import suppress
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from tflaunch.store import runs
 from tflaunch.store.paths import RunPaths
 from tflaunch.worker.files.view import HIDDEN
+
+
+def heed_hangup() -> None:
+    """Have a closed terminal interrupt this process, so that it leaves no links behind either."""
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+        with suppress(ValueError):  # only the main thread may
+            signal.signal(signal.SIGHUP, signal.default_int_handler)
+
+
+@contextmanager
+def cleared_after(paths: RunPaths) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        runs.wait_for_processes(paths)
+        clear(paths)
 
 
 def clear(paths: RunPaths) -> None:

@@ -75,7 +75,7 @@ def older_than(seconds: float, sweeps: Sequence[Family]) -> list[Family]:
 def _families(sweeps: Sequence[Family]) -> list[Family]:
     every, families = runs.all_runs(), list(sweeps)
     for chief in (paths for paths in every if paths.search.exists()):
-        is_driven = partial(is_held, chief.internal / "tune-guard")
+        is_driven = partial(is_held, chief.search_guard)
         families.append(Family(chief.root.name, [*relatives.searchers(chief), chief], is_driven=is_driven))
     taken = {paths for family in families for paths in family.members}
     return families + [Family(paths.root.name, [paths]) for paths in every if paths not in taken]
@@ -185,7 +185,7 @@ def _remove_run(paths: RunPaths, config: RunConfig | None, removal: Removal, say
     with ExitStack() as stack:
         if paths.internal.is_dir():
             stack.enter_context(supervisor_lock(paths))
-        if _fold(paths).updated > summary.updated and not _fold(paths).ended:
+        if (now := _fold(paths)).updated > summary.updated and not now.ended:
             raise UsageError("it has just been restarted")
         if not config:
             say(f"the settings of {name} are damaged, so any checkpoint.dir or host that it had is left as it is")

@@ -48,7 +48,7 @@ def resolve(flags: Flags, *, local: bool = False, spec: Spec | None = None) -> t
     python = (
         interpreter.choose(flags.python)
         if flags.python is not None
-        else _interpreter("local_python", spec.local_python)
+        else interpreter.choose(spec.local_python, "the spec's local_python")
     )
     here = HostConfig(LOCALHOST, python, gpus=gpus)
     # The spec's GPUs are those of the machines that it names, and `verify` runs here whatever those are.
@@ -164,18 +164,11 @@ def remote_host(entry: HostEntry, spec: Spec) -> HostConfig:
 def _host(entry: HostEntry, spec: Spec, here: HostConfig) -> HostConfig:
     host = remote_host(entry, spec)
     if host.is_local:
-        host.python = _interpreter("python", entry.python) if entry.python else here.python
+        host.python = interpreter.choose(entry.python, "the spec's python") if entry.python else here.python
         host.gpus = host.gpus if here.gpus is None else here.gpus
     elif here.gpus == []:  # `--gpus none` hides every accelerator
         host.gpus = []
     return host
-
-
-def _interpreter(key: str, given: str | None) -> str:
-    try:
-        return interpreter.choose(given)
-    except UsageError as error:
-        raise UsageError(str(error).replace("--python", f"the spec's {key}", 1)) from None
 
 
 def _parse(flag: str, parse: Callable[[str], T], given: str | None) -> T | None:

@@ -133,29 +133,28 @@ def _blocks(file: IO[bytes]) -> Iterable[bytes]:
 
 def open_blob(checkpoint: Path, name: str) -> IO[bytes]:
     """A blob that passes its checksum, and stays readable when the checkpoint is pruned."""
+    return _open_checked(checkpoint, name, keep=False)[0]
+
+
+def read_blob(checkpoint: Path, name: str, *, keep: bool = True) -> bytes:
+    """A blob that passes its checksum. Without `keep` it is only checked, a block at a time."""
+    file, data = _open_checked(checkpoint, name, keep=keep)
+    file.close()
+    return data
+
+
+def _open_checked(checkpoint: Path, name: str, *, keep: bool) -> tuple[IO[bytes], bytes]:
     with ExitStack() as stack:
         try:
             file = stack.enter_context(open(checkpoint / name, "rb"))
-            found = digest(_blocks(file))
+            data = file.read() if keep else b""
+            found = digest(itertools.chain([data], _blocks(file)))
         except OSError:
             raise Damaged("one of its files is missing") from None
         if found != name:
             raise Damaged("one of its files fails its checksum")
         stack.pop_all()
-    return file
-
-
-def read_blob(checkpoint: Path, name: str, *, keep: bool = True) -> bytes:
-    """A blob that passes its checksum. Without `keep` it is only checked, a block at a time."""
-    try:
-        with open(checkpoint / name, "rb") as file:
-            data = file.read() if keep else b""
-            found = digest(itertools.chain([data], _blocks(file)))
-    except OSError:
-        raise Damaged("one of its files is missing") from None
-    if found != name:
-        raise Damaged("one of its files fails its checksum")
-    return data
+    return file, data
 
 
 class Draft:

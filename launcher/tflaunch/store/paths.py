@@ -43,6 +43,8 @@ class RunPaths:
     summary_cache = _Inside(".tflaunch/summary.json")
     reserve = _Inside(".tflaunch/reserve")
     search = _Inside(".tflaunch/search.json")  # the settings of `tune`, in the folder of its chief
+    search_guard = _Inside(".tflaunch/tune-guard")  # locked by the command that drives the search
+    changes = _Inside(".tflaunch/changes.jsonl")  # what each attempt has done to files
     slurm_job = _Inside(".tflaunch/job.json")
     kubernetes_launch = _Inside(".tflaunch/kubernetes.json")
     supervisor_lock = _Inside(".tflaunch/supervisor.lock")

@@ -34,7 +34,7 @@ def _code(path: Path) -> bytes:
         return path.read_bytes()
     from tflaunch.wire import notebooks
 
-    return "\n".join(map(notebooks.as_python, notebooks.code_cells(path.read_bytes()))).encode(errors="replace")
+    return notebooks.as_script(path.read_bytes()).encode(errors="replace")
 
 
 def edited(before: dict[str, str], now: dict[str, str]) -> list[str]:

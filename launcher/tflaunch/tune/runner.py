@@ -11,7 +11,7 @@ from functools import partial
 from tflaunch import text
 from tflaunch.config.run import HostConfig, RunConfig
 from tflaunch.errors import UsageError, cannot
-from tflaunch.runs import following, starting
+from tflaunch.runs import following, relatives, starting
 from tflaunch.runs.pool import Job, Pool, Update
 from tflaunch.runs.roster import Roster
 from tflaunch.runs.seating import seated
@@ -61,7 +61,7 @@ class Runner:
 
     def _claim(self, paths: RunPaths) -> None:
         """It lasts as long as this command."""
-        if try_lock(paths.internal / "tune-guard") is None:
+        if try_lock(paths.search_guard) is None:
             raise already_running(paths)
 
     def _begin(self, paths: RunPaths | None) -> None:
@@ -80,9 +80,8 @@ class Runner:
         else:
             self._chiefs.waiting.append(job)
             self._chiefs.start_next()
-        for path in runs.runs_folder().glob(f"{paths.root.name}.[0-9]*"):  # an earlier command may have left some
-            if self._is_ours(left := RunPaths(path)) and runs.is_supervised(left):
-                self._searchers.adopt(Job(left, partial(self._start_searcher, 0)))
+        for left in filter(runs.is_supervised, relatives.searchers(paths)):  # an earlier command may have left some
+            self._searchers.adopt(Job(left, partial(self._start_searcher, 0)))
         self._searchers.stop(force=True)
 
     def _is_ours(self, paths: RunPaths) -> bool:

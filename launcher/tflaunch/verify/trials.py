@@ -1,6 +1,5 @@
 """Running the script for a few steps, in a scratch folder, and reading what it recorded."""
 
-import signal
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,6 @@ import numpy as np
 
 from tflaunch.config.run import RunConfig
 from tflaunch.runs import following, leftovers, starting
-from tflaunch.store import runs
 from tflaunch.store.summary import Summary
 
 Arrays = list[tuple[str, Any]]
@@ -39,14 +37,10 @@ def run_trial(config: RunConfig, env: dict[str, str], folder: Path, workers: int
     training = replace(config.training, probe=(steps, nudge), checkpoint_every=("steps", 2**62))
     config = replace(config, name=None, workers=workers, max_restarts=0, checkpoint_dir=None, training=training)
     config.raw, config.cores = False, None  # the spec may give them, and a raw worker records nothing
-    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # a closed terminal must not leave links behind either
-        signal.signal(signal.SIGHUP, signal.default_int_handler)
+    leftovers.heed_hangup()
     paths = starting.start(config, env, folder)
-    try:
+    with leftovers.cleared_after(paths):
         summary = following.wait_or_stop(paths)
-    finally:
-        runs.wait_for_processes(paths)
-        leftovers.clear(paths)
     recorded = [path for number in range(1, steps + 1) if (path := paths.root / f"step-{number}.npz").exists()]
     gradients = paths.root / "gradients.npz"
     rows, batches, on_gpu = (_facts(recorded, name) for name in ("rows", "batch", "on_gpu"))

@@ -29,6 +29,11 @@ def code_cells(data: bytes) -> list[str]:
     return [cell.replace("\r\n", "\n") for cell in cells]
 
 
+def as_script(data: bytes) -> str:
+    """All of its code in one piece, to be read and not run."""
+    return "\n".join(map(as_python, code_cells(data)))
+
+
 def cell_name(notebook: str, number: int) -> str:
     """It stands where a file's name would, in tracebacks, stacks and messages."""
     return f"{notebook}, cell {number}"

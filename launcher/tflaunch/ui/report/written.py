@@ -36,7 +36,7 @@ def _noted(paths: RunPaths) -> list[str]:
     found: set[str] = set()
     with suppress(UsageError, OSError, ValueError, LookupError, TypeError):
         project = os.path.realpath(stored.config(paths).project) + os.sep
-        for _, kind, *rest in read_records(paths.internal / "changes.jsonl"):
+        for _, kind, *rest in read_records(paths.changes):
             if kind == "fresh":
                 found.clear()
             elif kind in ("wrote", "output", "moved"):

@@ -19,7 +19,7 @@ _STAMP_LAG = 0.05  # seconds: files are stamped by a coarser clock
 
 class History:
     def __init__(self) -> None:
-        self._file = run.paths.internal / "changes.jsonl"
+        self._file = run.paths.changes
         self._is_fresh = run.attempt == run.settings.launch and run.settings.expected_step is None
         self._ever: set[tuple[str, str]] = set()  # what was made or removed, also before a fresh start
         self._records: dict[str, list[tuple[Any, ...]]] = defaultdict(list)  # by kind: the attempt, and the rest

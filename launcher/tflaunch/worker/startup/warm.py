@@ -86,8 +86,7 @@ def _opening(script: str) -> str:
         sources = [path.read_bytes() for path in targets.files(script, ".")]
         if targets.kind(script) != "notebook":
             return b"\n".join(sources).decode(errors="replace")
-        notebooks = importlib.import_module("tflaunch.wire.notebooks")
-        return "\n".join(map(notebooks.as_python, notebooks.code_cells(sources[0])))
+        return importlib.import_module("tflaunch.wire.notebooks").as_script(sources[0])
     return ""
 
 
