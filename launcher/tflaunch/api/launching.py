@@ -12,10 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 from tflaunch.api import jupyter, keywords
 from tflaunch.api.run import Run
-from tflaunch.config.model import Spec
+from tflaunch.config.run import RunConfig
 from tflaunch.errors import UsageError
 from tflaunch.runs import settings, starting
-from tflaunch.runs.flags import Flags
 from tflaunch.wire import targets
 
 if TYPE_CHECKING:
@@ -54,11 +53,10 @@ def launch(
         from tflaunch.runs import calls
 
         call = calls.pack(target, args, dict(kwargs or {}), with_seeds=settings.given_seed(flags, spec) is None)
-    return start(flags, spec, call)
+    return start(*settings.resolve(flags, spec=spec), call)
 
 
-def start(flags: Flags, spec: Spec | None = None, call: bytes | None = None) -> Run:
-    config, env = settings.resolve(flags, spec=spec)
+def start(config: RunConfig, env: dict[str, str], call: bytes | None = None) -> Run:
     if any(host.is_local and host.gpus != [] for host in config.hosts) and not config.scheduler and _holds_a_gpu():
         fix = "Set TF_FORCE_GPU_ALLOW_GROWTH=true before you import it, or train only through `launch`"
         warnings.warn(f"TensorFlow in this process holds the GPU memory that the workers need. {fix}.", stacklevel=3)

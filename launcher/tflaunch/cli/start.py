@@ -27,11 +27,12 @@ def up(
     from tflaunch.runs import following, plan, settings
     from tflaunch.ui.printer import Printer
 
+    config, environment = settings.resolve(flags)
     if dry_run:
-        Printer().write(plan.describe(*settings.resolve(flags)))
+        Printer().write(plan.describe(config, environment))
         return
     viewer = Viewer()
-    paths = launching.start(flags).paths
+    paths = launching.start(config, environment).paths
     viewer.follow(following.RunFollower(paths, cached=False), from_start=True, detach=detach)
 
 
